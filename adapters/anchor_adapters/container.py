@@ -1,0 +1,76 @@
+"""The container behind our file formats: safetensors, plus one versioned and checksummed JSON document."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from anchor_adapters.errors import AnchorHooksError, brief
+
+HEAD_BYTES = 512
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[4:9] == b"\0\0\0\0{"
+
+
+def kind_of(head: bytes) -> str | None:
+    """Which of our formats a file is in, from its first bytes."""
+    match = re.search(rb'"anchor_hooks\.(\w+)"', head)
+    return match[1].decode() if match and is_safetensors(head) else None
+
+
+def refuse_pickle(head: bytes) -> None:
+    if re.match(rb"\x80[\x02-\x05]|PK\x03\x04", head) and not is_safetensors(head):
+        raise AnchorHooksError(
+            "it is a pickle or a zip archive, as torch.save writes. Those can run code, so they are never loaded. "
+            "Use a file written by `save`."
+        )
+
+
+@dataclass(frozen=True)
+class Format:
+    kind: str
+    version: int
+
+    def pack(self, document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bytes:
+        stored = {name: t.detach().cpu().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
+        body = json.loads(json.dumps(document))
+        entry = {"format_version": self.version, "sha256": _checksum(body, stored), "document": body}
+        return safetensors.torch.save(stored, {f"anchor_hooks.{self.kind}": json.dumps(entry)})
+
+    def unpack(self, data: bytes) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        refuse_pickle(data[:HEAD_BYTES])
+        found = kind_of(data[:HEAD_BYTES])
+        if found != self.kind:
+            holds = f"it holds a saved {found}, not a saved" if found else "it is not an anchor_hooks"
+            raise AnchorHooksError(f"{holds} {self.kind}. Models open with ah.load, and edits with ah.load_edit.")
+        try:
+            tensors = safetensors.torch.load(data)
+        except safetensors.SafetensorError as error:
+            raise AnchorHooksError(f"it is truncated, padded or damaged ({error}). Get a fresh copy.") from error
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        entry = json.loads(header["__metadata__"][f"anchor_hooks.{self.kind}"])
+        if entry["format_version"] != self.version:
+            raise AnchorHooksError(
+                f"its format version is {brief(entry['format_version'])}, and this release reads {self.version}. "
+                "Upgrade anchor_hooks."
+            )
+        if entry["sha256"] != _checksum(entry["document"], tensors):
+            raise AnchorHooksError("its contents don't match their hash, so it is damaged. Get a fresh copy.")
+        return entry["document"], tensors
+
+
+def _checksum(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The reduced nGPT of the Sparse Concept Anchoring studies, with HookedTransformer's surface."""

@@ -1,0 +1,166 @@
+"""The one definition of the nGPT's layers.
+
+States here are features-first, `[d_model, *tokens]`: heads are only a few numbers wide, so the long token
+axes go last, where they vectorize. How the tokens are arranged is up to the `Context`.
+"""
+
+import math
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
+
+from anchor_adapters.ngpt.architecture import Architecture
+
+States = Float[Tensor, "d_model *tokens"]
+Heads = Float[Tensor, "head d_head *tokens"]
+
+
+def unit(x: Tensor, dim: int = 0) -> Tensor:
+    wide = x.float() if x.element_size() < 4 else x  # squares overflow float16
+    return (wide * (wide * wide).sum(dim, keepdim=True).clamp_min(1e-24).rsqrt()).to(x.dtype)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+class Context(Protocol):
+    """What a block leaves open: how the tokens of a pass are laid out and see one another."""
+
+    cos: Float[Tensor, " half_head *tokens"]
+    sin: Float[Tensor, " half_head *tokens"]
+
+    def linear(self, weight: Float[Tensor, "rows columns"], x: States) -> States:
+        return (weight @ x.flatten(1)).unflatten(1, x.shape[1:])
+
+    def attend(self, attention: "Attention", q: Heads, k: Heads, v: Heads) -> Heads: ...
+
+    def shows(self, point: HookPoint) -> bool:
+        """Whether the hooks on a point are to run."""
+        return False
+
+    def tap(self, point: HookPoint, x: Tensor) -> Tensor:
+        """Pass `x` through a hook point, as a copy in TransformerLens's `[batch, pos, ...]` layout."""
+        if not self.shows(point):
+            return x
+        shown = point(x.movedim((-2, -1), (0, 1)).clone(memory_format=torch.contiguous_format))
+        return shown.movedim((0, 1), (-2, -1)).contiguous()
+
+
+def rotary_angles(position: Tensor, d_head: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The cosine and sine for each pair of head dimensions, `[d_head / 2, *position.shape]`."""
+    pairs = torch.arange(0, d_head, 2, device=position.device, dtype=torch.promote_types(dtype, torch.float32))
+    angle = (10_000 ** (-pairs / d_head)).view(-1, *[1] * position.ndim) * position
+    return angle.cos().to(dtype), angle.sin().to(dtype)
+
+
+def _rotate(x: Heads, context: Context) -> Heads:
+    low, high = x.chunk(2, dim=1)
+    cos, sin = context.cos, context.sin
+    return torch.cat([(low * cos).addcmul(high, sin, value=-1), (high * cos).addcmul(low, sin)], dim=1)
+
+
+class Attention(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        width, self.heads = architecture.n_embd, (architecture.n_head, architecture.n_head_dim)
+        self.qkv = nn.Parameter(torch.empty(3 * math.prod(self.heads), width))
+        self.out = nn.Parameter(torch.empty(width, math.prod(self.heads)))
+        self.s_qk = nn.Parameter(torch.full((1,), width**-0.5))
+        self.gain = math.sqrt(architecture.n_head_dim * width)
+        self.hook_q, self.hook_k, self.hook_v = HookPoint(), HookPoint(), HookPoint()
+        self.hook_rot_q, self.hook_rot_k = HookPoint(), HookPoint()
+        self.hook_attn_scores, self.hook_pattern, self.hook_z = HookPoint(), HookPoint(), HookPoint()
+
+    def forward(self, h: States, context: Context) -> States:
+        q, k, v = context.linear(self.qkv, h).unflatten(0, (3, *self.heads)).unbind(0)
+        q, k, v = context.tap(self.hook_q, q), context.tap(self.hook_k, k), context.tap(self.hook_v, v)
+        q = context.tap(self.hook_rot_q, unit(_rotate(q, context), dim=1))
+        k = context.tap(self.hook_rot_k, unit(_rotate(k, context), dim=1))
+        z = context.tap(self.hook_z, context.attend(self, q * (self.s_qk * self.gain), k, v))
+        return context.linear(self.out, z.flatten(0, 1))
+
+    def _per_head(self, part: int) -> Float[Tensor, "head d_model d_head"]:
+        return self.qkv.unflatten(0, (3, *self.heads))[part].mT
+
+    W_Q = property(lambda self: self._per_head(0))
+    W_K = property(lambda self: self._per_head(1))
+    W_V = property(lambda self: self._per_head(2))
+    W_O = property(lambda self: self.out.T.unflatten(0, self.heads))
+    b_Q = b_K = b_V = property(lambda self: self.out.new_zeros(self.heads))
+    b_O = property(lambda self: self.out.new_zeros(len(self.out)))
+
+
+class MLP(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.up = nn.Parameter(torch.empty(architecture.n_ff, architecture.n_embd))
+        self.down = nn.Parameter(torch.empty(architecture.n_embd, architecture.n_ff))
+        self.s_u = nn.Parameter(torch.ones(1))
+        self.gain = math.sqrt(architecture.n_embd)
+        self.hook_pre, self.hook_post = HookPoint(), HookPoint()
+
+    def forward(self, h: States, context: Context) -> States:
+        pre = context.tap(self.hook_pre, context.linear(self.W_in.T, h))
+        return context.linear(self.down, context.tap(self.hook_post, F.gelu(pre)))
+
+    W_in = property(lambda self: (self.up * (self.s_u * self.gain)).T)
+    W_out = property(lambda self: self.down.T)
+    b_in = property(lambda self: self.up.new_zeros(len(self.up)))
+    b_out = property(lambda self: self.down.new_zeros(len(self.down)))
+
+
+class Block(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.step_size = architecture.step_size
+        self.attn_step, self.mlp_step = (
+            nn.Parameter(torch.ones(1)) if architecture.learnable_alpha else None for _ in range(2)
+        )
+        self.hook_resid_pre = HookPoint()
+        self.attn = Attention(architecture)
+        self.hook_attn_raw, self.hook_attn_out, self.hook_resid_mid = HookPoint(), HookPoint(), HookPoint()
+        self.mlp = MLP(architecture)
+        self.hook_mlp_raw, self.hook_mlp_out, self.hook_resid_post = HookPoint(), HookPoint(), HookPoint()
+
+    def forward(self, h: States, context: Context) -> States:
+        h = context.tap(self.hook_resid_pre, h)
+        raw = context.tap(self.hook_attn_raw, self.attn(h, context))
+        h = context.tap(self.hook_resid_mid, self._step(h, raw, self.attn_step, self.hook_attn_out, context))
+        raw = context.tap(self.hook_mlp_raw, self.mlp(h, context))
+        return context.tap(self.hook_resid_post, self._step(h, raw, self.mlp_step, self.hook_mlp_out, context))
+
+    def _step(self, h: States, raw: States, learned: Tensor | None, out: HookPoint, context: Context) -> States:
+        new = unit(h.lerp(unit(raw), self.step_size if learned is None else learned * self.step_size))
+        if not context.shows(out):
+            return new
+        # The hook sees the real change, so decompositions add up. Written this way, watching changes no bit.
+        change = new - h
+        return new + (context.tap(out, change) - change)
+
+
+class Embed(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.W_E = nn.Parameter(torch.empty(architecture.vocab_size, architecture.n_embd))
+
+    def forward(self, tokens: Tensor) -> Float[Tensor, "*tokens d_model"]:
+        return F.embedding(tokens, unit(self.W_E, dim=1))
+
+
+class Unembed(nn.Module):
+    def __init__(self, architecture: Architecture, embed: Embed) -> None:
+        super().__init__()
+        self.readout = embed.W_E if architecture.tie_embeddings else nn.Parameter(torch.empty_like(embed.W_E))
+        self.s_z = nn.Parameter(torch.full((1,), architecture.n_embd**-0.5))
+        self.gain = math.sqrt(architecture.n_embd)
+
+    def forward(self, h: Float[Tensor, "*tokens d_model"]) -> Float[Tensor, "*tokens d_vocab"]:
+        return h @ self.W_U
+
+    W_U = property(lambda self: (self.readout * (self.s_z * self.gain)).T)
+    b_U = property(lambda self: self.readout.new_zeros(len(self.readout)))

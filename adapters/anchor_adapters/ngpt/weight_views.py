@@ -1,0 +1,45 @@
+"""HookedTransformer's views of the weights. The nGPT has no biases, so those are zeros."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformer_lens import FactoredMatrix
+
+from anchor_adapters.inputs import token_ids
+
+
+def _stacked(path: str) -> Any:
+    return property(lambda self: torch.stack(list(map(attrgetter(path), self.blocks))))
+
+
+class WeightViews:
+    cfg: Any
+    to_single_token: Any
+
+    W_E: Any = property(attrgetter("embed.W_E"))
+    W_U: Any = property(attrgetter("unembed.W_U"))
+    b_U: Any = property(attrgetter("unembed.b_U"))
+    W_Q, W_K, W_V, W_O = (_stacked(f"attn.W_{part}") for part in "QKVO")
+    b_Q, b_K, b_V, b_O = (_stacked(f"attn.b_{part}") for part in "QKVO")
+    W_in, W_out, b_in, b_out = (_stacked(f"mlp.{name}") for name in ("W_in", "W_out", "b_in", "b_out"))
+
+    @property
+    def QK(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_Q, self.W_K.mT)
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_V, self.W_O)
+
+    def tokens_to_residual_directions(self, tokens: Any) -> Float[Tensor, "*tokens d_model"]:
+        ids = token_ids("tokens", self.to_single_token(tokens) if isinstance(tokens, str) else tokens, self.cfg.d_vocab)
+        return self.W_U.T[ids.reshape(()) if ids.numel() == 1 else ids]
+
+    def accumulated_bias(self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True) -> Tensor:
+        return self.W_E.new_zeros(self.cfg.d_model)
+
+    def all_head_labels(self) -> list[str]:
+        return [f"L{layer}H{head}" for layer in range(self.cfg.n_layers) for head in range(self.cfg.n_heads)]

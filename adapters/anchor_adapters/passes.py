@@ -1,0 +1,182 @@
+"""Following a model's forward passes, to learn the padding and progress that its hooks are not told."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformer_lens.utilities import get_attention_mask
+
+from anchor_adapters.errors import AnchorHooksError
+from anchor_adapters.frame import Frame
+from anchor_adapters.inputs import is_text
+from anchor_adapters.stream import Model, Stream, is_bridge
+
+Listener = Callable[[Frame], None]
+
+
+@contextmanager
+def overriding(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Replace one object's method for a while. `method` gets the method that it replaces, then the arguments.
+
+    Module hooks won't do: TransformerLens calls `forward` directly, and `generate` has none.
+    """
+    attributes, earlier = vars(owner), vars(owner).get(name)
+
+    def replacement(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Bound through `self`, so that a deep copy made meanwhile runs its own weights.
+        original = earlier if earlier is not None and self is owner else getattr(type(self), name).__get__(self)
+        return method(original, *args, **kwargs)
+
+    attributes[name] = MethodType(replacement, owner)
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        if earlier is not None:
+            attributes[name] = earlier
+
+
+@contextmanager
+def watch_passes(model: Model, listener: Listener) -> Iterator[None]:
+    """Call `listener` with the frame of each forward pass, before its first block runs."""
+    watcher = _Watcher(model, listener)
+    with ExitStack() as stack:
+        if is_bridge(model):
+            inner = model.original_model
+            stack.enter_context(overriding(model, "forward", watcher.bridge_forward))
+            stack.enter_context(inner.register_forward_pre_hook(watcher.transformers_forward, with_kwargs=True))
+            if hasattr(inner, "generate"):
+                stack.enter_context(overriding(inner, "generate", watcher.generate))
+        elif Stream(model).on_sphere:
+            stack.enter_context(overriding(model, "forward", watcher.ngpt_forward))
+        else:
+            stack.enter_context(overriding(model, "forward", watcher.hooked_transformer_forward))
+            stack.enter_context(model.embed.register_forward_pre_hook(watcher.note_embedded))
+        stack.enter_context(overriding(model, "generate", watcher.generate))
+        if hasattr(type(model), "generate_stream"):
+            stack.enter_context(overriding(model, "generate_stream", watcher.generate_stream))
+        yield
+
+
+class _Watcher:
+    def __init__(self, model: Model, listener: Listener) -> None:
+        self.model, self.listener = model, listener
+        self.signature = inspect.signature(type(model).forward)
+        self.last: Frame | None = None
+        self.new_tokens: float | None = None
+        """The most that the running `generate` call may add, or None outside one."""
+        self.text_mask: Tensor | None = None
+        self.embedded: Tensor | None = None
+
+    def generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._generating(args, kwargs):
+            return original(*args, **kwargs)
+
+    def generate_stream(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+        with self._generating(args, kwargs):
+            yield from original(*args, **kwargs)
+
+    def ngpt_forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = self._named(args, kwargs)
+        self._announce(self.model.frame_of(**given), cached=given.get("past_kv_cache") is not None)
+        return original(*args, **kwargs)
+
+    def bridge_forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # A bridge that pads on the right passes no mask down.
+        self.text_mask = self._padding_of(self._named(args, kwargs))
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self.text_mask = None
+
+    def transformers_forward(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tokens = args[0] if args else kwargs.get("input_ids")
+        past, mask = kwargs.get("past_key_values"), kwargs.get("attention_mask")
+        start = 0 if past is None else int(past.get_seq_length())
+        frame = self._extend(tokens, kwargs.get("inputs_embeds"), self.text_mask if mask is None else mask, start)
+        self._announce(frame, cached=past is not None or bool(kwargs.get("use_cache")))
+
+    def note_embedded(self, _: Any, args: tuple[Tensor, ...]) -> None:
+        """HookedTransformer's `generate` embeds tokens itself, and hands `forward` only their states."""
+        continues = self.embedded is not None and self.new_tokens is not None
+        self.embedded = torch.cat([self.embedded, args[0]], dim=1) if continues else args[0]  # type: ignore[list-item]
+
+    def hooked_transformer_forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = self._named(args, kwargs)
+        states, mask, past = given["input"], given.get("attention_mask"), given.get("past_kv_cache")
+        start = 0 if past is None else past[0].past_keys.shape[1]
+        if given.get("start_at_layer") is not None:
+            embedded = self.embedded if self.new_tokens is not None else None
+            tokens = given.get("tokens") if embedded is None else embedded[:, start:]
+        else:
+            options = {name: given[name] for name in ("prepend_bos", "padding_side") if name in given}
+            tokens = self.model.to_tokens(states, **options) if is_text(states) else torch.atleast_2d(states)
+            mask = self._padding_of(given) if mask is None else mask
+            side = given.get("padding_side") or getattr(self.model.tokenizer, "padding_side", None)
+            if mask is None and side == "left":
+                mask = self._guessed_padding(tokens, given)
+            if mask is not None and past is not None:
+                mask = torch.cat([past.previous_attention_mask, mask.to(past.previous_attention_mask)], dim=1)
+        self._announce(self._extend(tokens, states, mask, start), cached=past is not None)
+        return original(*args, **kwargs)
+
+    @contextmanager
+    def _generating(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+        count = kwargs.get("max_new_tokens", args[1] if len(args) > 1 else None)
+        outer, self.last, self.embedded = self.new_tokens, None, None
+        self.new_tokens = count if isinstance(count, int) else math.inf
+        try:
+            yield
+        finally:
+            self.new_tokens = outer
+
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(list(self.signature.parameters)[1:], args, strict=False)) | kwargs
+
+    def _padding_of(self, given: dict[str, Any]) -> Tensor | None:
+        """The mask for padding that the model will add to text, or that `padding_side` declares."""
+        inputs, side = given["input"], given.get("padding_side")
+        if isinstance(inputs, Tensor) and side and not inputs.is_floating_point():
+            return self._guessed_padding(torch.atleast_2d(inputs), given)
+        if isinstance(inputs, str) or not is_text(inputs):
+            return None
+        lengths = torch.tensor([self.model.to_tokens(line, given.get("prepend_bos")).shape[1] for line in inputs])
+        real = torch.arange(int(lengths.max())) < lengths[:, None]
+        return real.flip(1) if (side or self.model.tokenizer.padding_side) == "left" else real
+
+    def _guessed_padding(self, tokens: Tensor, given: dict[str, Any]) -> Tensor:
+        bos = self.model.cfg.default_prepend_bos if given.get("prepend_bos") is None else given["prepend_bos"]
+        return get_attention_mask(self.model.tokenizer, tokens, bos, padding_side=given.get("padding_side"))
+
+    def _extend(self, tokens: Tensor | None, states: Any, mask: Any, start: int) -> Frame:
+        """The frame of a pass that adds `tokens` (or, without them, `states`) to `start` cached columns."""
+        new = states if tokens is None else tokens
+        shape = (len(new), start + new.shape[1])
+        if mask is None:
+            mask = torch.ones(shape, dtype=torch.bool)
+        if not isinstance(mask, Tensor) or mask.shape != shape:
+            raise AnchorHooksError(f"To place positions, attention_mask must be a 0/1 tensor of shape {list(shape)}.")
+        if start and tokens is not None:
+            earlier = None if self.last is None else self.last.tokens
+            known = earlier is not None and len(earlier) == len(tokens) and earlier.shape[1] >= start
+            tokens = torch.cat([earlier[:, :start], tokens], dim=1) if known else None  # type: ignore[index]
+        return Frame(mask.to(new.device, torch.bool), tokens, start=start)
+
+    def _announce(self, frame: Frame, cached: bool) -> None:
+        columns = frame.real.shape[1]
+        if self.last is not None and (frame.start or self.new_tokens is not None):
+            prompt = self.last.prompt_columns or self.last.real.shape[1]
+        else:
+            prompt = frame.start or columns  # a cache that was filled before we watched counts as the prompt
+        if self.new_tokens is None:
+            to_come = math.inf if cached else 0
+        else:
+            to_come = max(self.new_tokens - 1 - (columns - prompt), 0)  # the last new token is never fed back
+        self.last = replace(frame, prompt_columns=prompt, to_come=to_come)
+        self.listener(self.last)

@@ -1,0 +1,106 @@
+"""Small models and shorthands that the tests share."""
+
+import functools
+import warnings
+from importlib.metadata import version
+
+import pytest
+import torch
+import transformers
+
+import anchor_hooks as ah
+
+TL3 = version("transformer-lens").startswith("3.")
+VOCAB, WIDTH, LAYERS = 220, 32, 3
+
+_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": WIDTH,
+    "intermediate_size": 48,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+}
+_GROUPED = _SIZES | {"num_key_value_heads": 2}
+_CONFIGS = {
+    "gpt2": lambda: transformers.GPT2Config(
+        vocab_size=VOCAB, n_embd=WIDTH, n_layer=LAYERS, n_head=4, n_positions=64, bos_token_id=1, eos_token_id=1
+    ),
+    "llama": lambda: transformers.LlamaConfig(**_GROUPED, tie_word_embeddings=True),
+    "neox": lambda: transformers.GPTNeoXConfig(**_SIZES),
+    "qwen": lambda: transformers.Qwen2Config(**_GROUPED),
+    "gemma2": lambda: transformers.Gemma2Config(**_GROUPED, head_dim=8, final_logit_softcapping=2.0),
+    "olmo2": lambda: transformers.Olmo2Config(**_GROUPED, eos_token_id=1),
+    "granite": lambda: transformers.GraniteConfig(
+        **_GROUPED, residual_multiplier=0.3, embedding_multiplier=4.0, logits_scaling=3.0
+    ),
+}
+LANGUAGE_MODELS = ["gpt2", "gpt2-compat", "llama", "llama-compat", "neox", "neox-compat", "qwen", "gemma2"]
+LANGUAGE_MODELS += ["hooked"] * TL3
+ALL_MODELS = ["ngpt", *LANGUAGE_MODELS]
+EACH_CLASS = ["ngpt", "gpt2", "llama-compat"] + ["hooked"] * TL3
+
+
+def tiny_ngpt(seed=0, **options):
+    sizes = {"vocab_size": VOCAB, "n_embd": WIDTH, "n_head": 2, "n_head_dim": 6, "n_ff": 40, "n_layer": LAYERS}
+    return ah.NGPT.untrained(ah.Architecture(**sizes | options), ah.colors.VOCABULARY, seed)
+
+
+def build(name, dtype=torch.float32, seed=0):
+    """A random model with three blocks of width 32. Its biases and norm gains are random too."""
+    if name == "ngpt":
+        return tiny_ngpt(seed).to(dtype)
+    with torch.random.fork_rng(), warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        torch.manual_seed(seed)
+        if name == "hooked":
+            from transformer_lens import HookedTransformer
+
+            config = {"n_layers": LAYERS, "d_model": WIDTH, "d_head": 8, "n_ctx": 64, "d_vocab": VOCAB}
+            model = HookedTransformer(config | {"act_fn": "gelu", "dtype": dtype, "device": "cpu"})
+        else:
+            config = _CONFIGS[name.split("-")[0]]()
+            model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=dtype)
+        for parameter in model.parameters():
+            parameter += 0.15 * torch.randn(parameter.shape)
+    if name == "hooked":
+        return model.eval()
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+    bridge = build_bridge_from_module(model.eval(), type(model).__name__, hf_config=config, model_name=name)
+    if name.endswith("compat"):
+        bridge.enable_compatibility_mode(disable_warnings=True)
+    return bridge.eval()
+
+
+shared = functools.cache(build)
+
+
+def random_tokens(lines, columns, seed=0):
+    return torch.randint(4, VOCAB, (lines, columns), generator=torch.Generator().manual_seed(seed))
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def direction(seed=0, rank=1):
+    return ah.Subspace.random(WIDTH, rank, seed)
+
+
+def greedy(model, tokens, new, **options):
+    return model.generate(tokens, max_new_tokens=new, do_sample=False, stop_at_eos=False, verbose=False, **options)
+
+
+def moved(cache):
+    """Which (slice, line, position) an edit changed."""
+    return ah.writes(cache).values > 0
+
+
+def refused(match):
+    return pytest.raises(ah.AnchorHooksError, match=match)
+
+
+def close(found, expected, atol=1e-5):
+    found, expected = (torch.as_tensor(getattr(x, "data", x) if hasattr(x, "dims") else x) for x in (found, expected))
+    torch.testing.assert_close(found.detach().double(), expected.detach().double(), atol=atol, rtol=0, equal_nan=True)
