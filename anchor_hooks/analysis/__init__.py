@@ -1,0 +1,1 @@
+"""Measurements of a stream, from one cache or across a sweep."""

@@ -1,0 +1,1 @@
+"""Edits and losses on the residual stream, and where they act."""

@@ -1,0 +1,76 @@
+"""Removing a subspace from a model's weights, for good."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anchor_adapters.errors import AnchorHooksError, brief
+from anchor_adapters.export import logits_agree, sample_tokens
+from anchor_adapters.runners import has_hooks
+from anchor_adapters.stream import Model, Stream
+from anchor_adapters.surgery import rewritten, writer_hook_names
+from anchor_hooks.hooks.recording import record
+from anchor_hooks.subspaces.geometry import widened
+from anchor_hooks.subspaces.subspace import Subspace
+
+
+def ablate(model: Model, subspace: Subspace) -> Model:
+    """A new model whose stream never carries the subspace.
+
+    On the nGPT it goes from both sides of every matrix, and the weight constraint follows. On a language model it
+    goes from all that writes the stream, and the result is checked against `ablation_hooks` before it is returned.
+    """
+    stream, remove = Stream(model), _remover(model, subspace)
+    if stream.on_sphere:
+        # A vector that lay wholly inside the subspace leaves only rounding, which the constraint must not scale up.
+        twin = rewritten(model, lambda vectors: (left := remove(vectors)) * (left.norm(dim=-1, keepdim=True) > 1e-6))
+        twin.cfg.model_name = f"{model.cfg.model_name} (ablated)"
+        twin.provenance["ablated"] = [*twin.provenance.get("ablated", []), repr(subspace)]
+        return twin
+    if has_hooks(stream) or model.training:
+        raise AnchorHooksError("Ablate a model in eval mode and without hooks, so that the result can be checked.")
+    twin = rewritten(model, remove)
+    _verify(model, twin, subspace)
+    return twin
+
+
+def ablation_hooks(model: Model, subspace: Subspace) -> list[tuple[str, Callable[..., Tensor]]]:
+    """What `ablate` does to a language model, as hooks: the subspace goes from every output added to the stream.
+
+    `Project` at every slice differs, as it leaves each MLP to read what the attention just before it wrote.
+    """
+    if Stream(model).on_sphere:
+        raise AnchorHooksError("Ablating the nGPT renormalizes its weights, which no hook reproduces. Use ah.Project.")
+    remove = _remover(model, subspace)
+
+    def without_subspace(output: Tensor, hook: Any) -> Tensor:
+        return remove(output)
+
+    return [(name, without_subspace) for name in writer_hook_names(model)]
+
+
+def _remover(model: Model, subspace: Subspace) -> Callable[[Tensor], Tensor]:
+    if not isinstance(subspace, Subspace) or not subspace.is_orthogonal:
+        raise AnchorHooksError(
+            f"Weights can lose one orthogonal Subspace, the same at every slice, and {brief(subspace)} is not one. "
+            "Use ah.Project for LEACE, a mean, or a subspace for each slice."
+        )
+    subspace.check_against(Stream(model), reads_cosine=False)
+    return lambda vectors: subspace.add(widened(vectors), -subspace.coefficients(vectors)).to(vectors.dtype)
+
+
+@torch.no_grad()
+def _verify(model: Model, twin: Model, subspace: Subspace) -> None:
+    tokens, dtype = sample_tokens(model), model.W_E.dtype
+    with record(twin) as recording:
+        logits = twin(tokens)
+    carried = max(float(subspace.alignment(recording.states(index)).abs().max()) for index in recording.stream.slices)
+    if not carried <= max(1e-4, 2 * torch.finfo(dtype).eps):
+        raise AnchorHooksError(
+            f"With its writing weights ablated, this model's stream still has an alignment of {carried:.2g}: its "
+            "architecture rescales the stream or writes to it in other ways. Use ah.Project instead."
+        )
+    if not logits_agree(logits, model.run_with_hooks(tokens, fwd_hooks=ablation_hooks(model, subspace)), dtype):
+        raise AnchorHooksError("The ablated weights don't give the same logits as their hook form. Use ah.Project.")

@@ -1,0 +1,62 @@
+"""An edit worked out for one model: which operators act at each slice, and on which tokens of a pass."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+
+from anchor_adapters.frame import Frame
+from anchor_adapters.stream import Stream
+from anchor_hooks.hooks.positions import Mask
+
+if TYPE_CHECKING:
+    from anchor_hooks.hooks.edit import Operator
+
+
+class Site(NamedTuple):
+    """What an operator knows besides the states."""
+
+    slice: int
+    subspace: Any
+    frame: Frame
+    selected: Mask | None
+    """None where every state is selected."""
+
+
+class Plan:
+    def __init__(self, operators: "tuple[Operator, ...]", stream: Stream) -> None:
+        self.stream = stream
+        self.steps = [(operator, operator.resolve(stream)) for operator in operators]
+        self.slices = sorted({index for _, subspaces in self.steps for index in subspaces})
+        self.tokenwise = all(operator.tokenwise for operator in operators)
+        self.positional = any(operator.positions is not None for operator in operators)
+
+    def check(self, frame: Frame) -> None:
+        for operator, _ in self.steps:
+            if operator.positions is not None:
+                operator.positions.check(self.stream, frame)
+
+    def for_pass(self, frame: Frame, arrange: Callable[[Mask], Mask] | None = None) -> "Pass":
+        """`arrange` lays a mask out as the states are, if they are not simply the frame's new columns."""
+        actions: dict[int, list[tuple[Operator, Site]]] = {}
+        for operator, subspaces in self.steps:
+            selected = None
+            if operator.positions is not None or frame.is_padded:
+                mask = frame.real if operator.positions is None else operator.positions.mask(self.stream, frame)
+                mask = mask[:, frame.start :] if arrange is None else arrange(mask)
+                if not mask.any():
+                    continue
+                selected = None if mask.all() else mask
+            for index, subspace in subspaces.items():
+                actions.setdefault(index, []).append((operator, Site(index, subspace, frame, selected)))
+        return Pass(actions, self.stream.on_sphere)
+
+
+class Pass(NamedTuple):
+    actions: "dict[int, list[tuple[Operator, Site]]]"
+    on_sphere: bool
+
+    def edit(self, index: int, states: Tensor) -> Tensor:
+        for operator, site in self.actions.get(index, ()):
+            states = operator.act(states, site, self.on_sphere)
+        return states

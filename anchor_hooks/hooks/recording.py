@@ -1,0 +1,63 @@
+"""Recording the stream while a model runs: for losses, and for analyses of generated text."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from anchor_adapters.cache import StreamCache, arriving_name, watch_slices
+from anchor_adapters.errors import AnchorHooksError
+from anchor_adapters.frame import Frame
+from anchor_adapters.passes import watch_passes
+from anchor_adapters.stream import Model, Stream, slice_name
+
+
+class Recording:
+    """The stream of the latest forward pass or `generate` call, with its autograd graph."""
+
+    def __init__(self, model: Model) -> None:
+        self.stream = Stream(model)
+        self._frame: Frame | None = None
+        self._steps: dict[int, list[tuple[int, Tensor, Tensor]]] = {}
+
+    @property
+    def frame(self) -> Frame:
+        if self._frame is None:
+            raise AnchorHooksError("Nothing was recorded. Run the model inside the `with ah.record(model)` block.")
+        return self._frame
+
+    def states(self, index: int, arriving: bool = False) -> Float[Tensor, "line column d_model"]:
+        """The states that left a slice, or those that arrived at it."""
+        parts = [before if arriving else after for _, before, after in self._steps.get(index, [])]
+        if sum(part.shape[1] for part in parts) != self.frame.real.shape[1]:
+            raise AnchorHooksError(f"Slice {index} was not recorded for every token. Record the whole forward pass.")
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    @property
+    def cache(self) -> StreamCache:
+        """The recording as a cache, for `ah.writes` and the other analyses."""
+        entries = {}
+        for index in self._steps:
+            entries[slice_name(index)] = leaving = self.states(index).detach()
+            if not torch.equal(arriving := self.states(index, arriving=True).detach(), leaving):
+                entries[arriving_name(index)] = arriving
+        return StreamCache(entries, self.stream.model, self.frame)
+
+    def _begin(self, frame: Frame) -> None:
+        self._frame = frame
+        if not frame.start:
+            self._steps = {}
+
+    def _visit(self, index: int, arriving: Tensor, leaving: Tensor) -> None:
+        steps = self._steps.setdefault(index, [])
+        steps[:] = [step for step in steps if step[0] < self.frame.start] + [(self.frame.start, arriving, leaving)]
+
+
+@contextmanager
+def record(model: Model) -> Iterator[Recording]:
+    """Record every slice, before and after any edits, while the block runs."""
+    recording = Recording(model)
+    with watch_passes(model, recording._begin), watch_slices(model, recording._visit):
+        yield recording

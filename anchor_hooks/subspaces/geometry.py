@@ -1,0 +1,32 @@
+"""Lengths and angles between states, in at least float32."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+States = Float[Tensor, "*sites d_model"]
+PerState = Float[Tensor, "*sites"]
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.float() if x.element_size() < 4 or not x.is_floating_point() else x
+
+
+def dot(a: States, b: States) -> PerState:
+    return (a * b).sum(-1)
+
+
+def length(x: States) -> PerState:
+    """Never quite zero, so that dividing by it and its gradient stay finite."""
+    return dot(x, x).clamp_min(1e-24).sqrt()
+
+
+def angle(a: States, b: States) -> PerState:
+    """In radians, and exactly 0 between equal states. A state that has vanished is a right angle from any other."""
+    a, b = widened(a), widened(b)
+    along, squared = dot(a, b), dot(a, a)
+    across = b.addcmul(a, (along / squared.clamp_min(1e-30))[..., None], value=-1)
+    across_squared = dot(across, across)
+    # atan2, because arccos can't resolve angles below 4.5e-4 in float32.
+    radians = torch.atan2((across_squared * squared).sqrt(), along)
+    return radians.masked_fill((squared == 0) != ((across_squared == 0) & (along == 0)), torch.pi / 2)

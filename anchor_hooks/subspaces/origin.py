@@ -1,0 +1,49 @@
+"""Which model's stream a subspace was fitted in."""
+
+from dataclasses import dataclass
+
+import torch
+
+from anchor_adapters.errors import AnchorHooksError
+from anchor_adapters.stream import Model
+
+# Casting, ablating or fine-tuning a model keeps its embedding far above this; another seed is near 0.
+_SAME_EMBEDDING = 0.7
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str
+    depth: int
+    centered: bool
+    """Whether the writing weights were centered, the one weight processing that changes the stream."""
+    fingerprint: tuple[float, ...]
+    """A sample of the embedding, unchanged by centering."""
+
+    @staticmethod
+    def of(model: Model) -> "Origin":
+        embedding = model.W_E.detach()
+        rows = embedding[torch.linspace(0, len(embedding) - 1, 16).long()].cpu().double()
+        means = rows.mean(1, keepdim=True)
+        sample = torch.nn.functional.normalize(rows - means, dim=1)[:, :: max(rows.shape[1] // 16, 1)]
+        centered = bool(means.norm() * rows.shape[1] < 0.02 * rows.norm())
+        name = getattr(model.cfg, "model_name", None) or type(model).__name__
+        return Origin(str(name), model.cfg.n_layers, centered, tuple(sample.flatten().tolist()))
+
+    def check(self, here: "Origin", centering_matters: bool) -> None:
+        mend = "Fit it again on this model, or use subspace.portable() if you mean to transfer it."
+        ours, theirs = torch.tensor(self.fingerprint), torch.tensor(here.fingerprint)
+        if (
+            self.depth != here.depth
+            or ours.shape != theirs.shape
+            or torch.cosine_similarity(ours, theirs, 0) < _SAME_EMBEDDING
+        ):
+            raise AnchorHooksError(
+                f"This subspace was fitted on {self.name}, and {here.name} is a model with other weights. {mend}"
+            )
+        if centering_matters and self.centered != here.centered:
+            was, now = ("centered (compatibility mode)" if o.centered else "not centered" for o in (self, here))
+            raise AnchorHooksError(
+                f"This subspace was fitted on a stream that was {was}, and this one is {now}, "
+                f"so it would mean something else here. {mend}"
+            )

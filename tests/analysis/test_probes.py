@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+
+import anchor_hooks as ah
+from helpers import close, randn, random_tokens, refused
+
+TOKENS = random_tokens(90, 3)
+LEVELS = (random_tokens(90, 4, seed=1) % 5).view(90, 2, 2).numpy() / 4
+
+
+def ridge(x, y, fit):
+    x = x.double().numpy()
+    centered = x[fit] - x[fit].mean(0)
+    weights = np.linalg.solve(centered.T @ centered + 1e-2 * np.eye(x.shape[1]), centered.T @ y[fit])
+    return (x - x[fit].mean(0)) @ weights + y[fit].mean(0)
+
+
+def test_strict_folds_drop_a_level_in_every_role(model):
+    cache = ah.cache_stream(model, TOKENS)
+    probed, expected = ah.probe_map(cache, {"a": LEVELS[:, 0], "b": LEVELS[:, 1]}), np.empty_like(LEVELS)
+    for channel in range(2):
+        for level in np.unique(LEVELS):
+            has = LEVELS[:, :, channel] == level
+            expected[:, :, channel][has] = ridge(cache["resid_post", 1][:, 2], LEVELS[:, :, channel], ~has.any(1))[has]
+    close(probed.prediction.sel(slice=2, position=2), expected, 1e-8)
+    close(probed.r2.sel(slice=2, position=2), 1 - ((expected - LEVELS) ** 2).mean(0) / LEVELS.var(0), 1e-8)
+    assert probed.r2.target.values.tolist() == ["a", "b"]
+
+
+def test_your_own_folds_on_ragged_lines(model):
+    mask, folds, y = torch.ones_like(TOKENS), np.array(list("abc") * 30), randn(90).numpy()
+    mask[:20, 2] = 0
+    cache = ah.cache_stream(model, TOKENS, attention_mask=mask)
+    found = ah.probe_map(cache, y, folds).prediction.sel(slice=1, position=2).values
+    expected = ridge(cache["resid_post", 0][20:, 2], y[20:].astype(float), folds[20:] != "b")
+    close(found[20:][folds[20:] == "b"], expected[folds[20:] == "b"], 1e-8)
+    assert np.isnan(found[:20]).all()
+
+
+def test_a_constant_site_scores_the_folds_own_floor(anchored):
+    lines = ah.colors.probe_lines()
+    r2 = ah.probe_map(ah.cache_stream(anchored, lines.tokens[:, :2]), lines.rgb).r2
+    close(r2.sel(slice=0, position=1)[1], [-0.5594] * 3, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("targets", "folds", "message"),
+    [
+        (LEVELS[:5], "strict", r"shape \[5, 2, 2\]"),
+        (np.arange(90) % 2, "strict", "folds=5"),
+        (np.full(90, np.nan), 3, "NaN"),
+        (LEVELS, "loose", "folds must be"),
+        (LEVELS, 1, "folds must be"),
+    ],
+)
+def test_bad_targets_and_folds_are_named(ngpt, targets, folds, message):
+    with refused(message):
+        ah.probe_map(ah.cache_stream(ngpt, TOKENS), targets, folds)

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+from concept_erasure import LeaceEraser
+from hypothesis import given
+from hypothesis import strategies as st
+
+import anchor_hooks as ah
+from helpers import close, randn, refused
+
+seeds = st.integers(0, 10**6)
+
+
+def data(seed, count=200, width=12, columns=1):
+    z = randn(count, columns, seed=seed).double()
+    mixing = torch.eye(width) + 0.15 * randn(width, width, seed=seed + 1)
+    return (randn(count, width, seed=seed + 2) @ mixing + 3).double() + z @ randn(
+        columns, width, seed=seed + 3
+    ).double(), z
+
+
+def erase(subspace, x):
+    return x - subspace.coefficients(x) @ subspace.basis
+
+
+def covariance(x, z):
+    return (x - x.mean(0)).T @ (z - z.mean(0)) / len(x)
+
+
+@given(seeds, st.integers(1, 3))
+def test_leace_leaves_no_covariance_and_agrees_with_concept_erasure(seed, columns):
+    x, z = data(seed, columns=columns)
+    erased = erase(ah.Subspace.leace(x, z), x)
+    assert covariance(x, z).abs().max() > 0.1
+    close(covariance(erased, z), torch.zeros(12, columns), 1e-10)
+    theirs = LeaceEraser.fit(x, z, shrinkage=False, constrain_cov_trace=False, svd_tol=1e-9)
+    close(erased, theirs(x), 1e-3)
+
+
+def test_leace_on_classes_makes_their_means_coincide():
+    x, z = data(0)
+    labels = np.array(["a", "b", "c"])[np.digitize(z[:, 0], [-0.5, 0.5])]
+    subspace = ah.Subspace.leace(x, labels)
+    assert subspace.rank == 2
+    for label in "abc":
+        close(erase(subspace, x)[labels == label].mean(0), x.mean(0), 1e-10)
+
+
+@pytest.mark.parametrize("count", [4, 40, 64])
+def test_leace_is_stable_with_fewer_states_than_dimensions(count):
+    x, z = data(1, 400, width=64)
+    subspace = ah.Subspace.leace(x[:count], z[:count])
+    close(covariance(erase(subspace, x[:count]), z[:count]), torch.zeros(64, 1), 1e-9)
+    assert subspace.coefficients(x[count:]).square().mean() < (x - x.mean(0)).square().sum(1).mean()
+
+
+def test_ridge_and_diff_in_means_follow_their_formulas():
+    x, z = data(2)
+    centered, high = x - x.mean(0), z[:, 0] > 0
+    weights = torch.linalg.solve(centered.T @ centered + 1e-2 * torch.eye(12), centered.T @ z[:, 0])
+    difference = x[high].mean(0) - x[~high].mean(0)
+    close(ah.Subspace.ridge(x.numpy(), z[:, 0].numpy()).basis[0], weights / weights.norm(), 1e-8)
+    for labels in (high, high.long(), high.float(), high.tolist()):
+        close(ah.Subspace.diff_in_means(x, labels).basis[0], difference / difference.norm(), 1e-10)
+
+
+@given(seeds, st.integers(1, 199))
+def test_merged_parts_equal_one_fit_even_if_a_part_lacks_a_class(seed, cut):
+    x, z = data(seed)
+    labels = torch.bucketize(z[:, 0].sort().values, torch.tensor([-0.5, 0.5]))
+    merged = ah.Fitter().update(x[cut:], labels[cut:]) + ah.Fitter().update(x[:cut], labels[:cut])
+    close(erase(merged.leace(), x), erase(ah.Subspace.leace(x, labels), x), 1e-9)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("fit", [ah.Subspace.diff_in_means, ah.Subspace.ridge, ah.Subspace.leace])
+def test_a_fit_in_half_precision_is_the_fit_of_those_values(dtype, fit):
+    x, z = data(3)
+    x, labels = (300 * x).to(dtype), z[:, 0] > 0
+    assert torch.equal(fit(x, labels).dual, fit(x.double(), labels).dual)
+
+
+@pytest.mark.parametrize("fit", [ah.Subspace.diff_in_means, ah.Subspace.ridge, ah.Subspace.leace])
+def test_states_that_vary_only_by_rounding_give_an_empty_subspace(fit):
+    assert fit(randn(12) * (1 + 1e-7 * randn(50, 12)), torch.arange(50) % 2).rank == 0
+
+
+@pytest.mark.parametrize(
+    ("fit", "labels", "message"),
+    [
+        (ah.Subspace.leace, torch.ones(200), "same label"),
+        (ah.Subspace.leace, torch.full((200,), 0.1), "same label"),
+        (ah.Subspace.ridge, torch.ones(7), r"shape \[7\]"),
+        (ah.Subspace.ridge, torch.full((200,), torch.nan), "NaN"),
+        (ah.Subspace.diff_in_means, torch.linspace(0, 1, 200), "needs classes"),
+    ],
+)
+def test_bad_labels_are_refused(fit, labels, message):
+    with refused(message):
+        fit(data(0)[0], labels)
