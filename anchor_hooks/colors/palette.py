@@ -1,0 +1,47 @@
+"""The 216 colors, in palette (R-major) order."""
+
+import colorsys
+import itertools
+from typing import Any
+
+import numpy as np
+
+from anchor_adapters.errors import AnchorHooksError
+from anchor_adapters.ngpt.tokenizer import Tokenizer
+from anchor_adapters.stream import Model
+
+
+def redness(r: Any, g: Any, b: Any) -> Any:
+    return r * (1 - g / 2 - b / 2)
+
+
+def greenness(r: Any, g: Any, b: Any) -> Any:
+    return redness(g, r, b)
+
+
+def _similarity_to_red(r: float, g: float, b: float) -> float:
+    h, s, v = colorsys.rgb_to_hsv(r, g, b)
+    hue, vivid = max(0, 1 - 4 * min(h, 1 - h)), (s * v + 1) / 2
+    return (vivid * hue + 1 - vivid) * s * v
+
+
+LEVELS = np.array(list(itertools.product(range(6), repeat=3)))
+RGB = LEVELS / 5
+NAMES = tuple("c" + "".join(f"{3 * level:x}" for level in color) for color in LEVELS)
+VOCABULARY = Tokenizer(("\n", "+", "=", *NAMES)).vocabulary
+TOKENS = np.array([VOCABULARY.index(name) for name in NAMES])
+# Every redness is a whole number of fiftieths. Rounding makes each compare exactly with a literal such as 0.8.
+REDNESS = redness(*RGB.T).round(2)
+SIMILARITY = np.array([_similarity_to_red(*color) for color in RGB]) ** 1.5
+"""How like pure red each color looks, by hue and vividness: what alignment is graded against."""
+
+for _table in (LEVELS, RGB, TOKENS, REDNESS, SIMILARITY):
+    _table.flags.writeable = False
+
+
+def check_vocabulary(model: Model) -> None:
+    if getattr(model.tokenizer, "vocabulary", None) != VOCABULARY:
+        raise AnchorHooksError(
+            f"{model.cfg.model_name} was not trained on the 216-color task: its vocabulary is different. "
+            "The hooks and analyses still take it, with its own tokens."
+        )

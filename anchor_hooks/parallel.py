@@ -1,0 +1,37 @@
+"""Running independent jobs through joblib, with progress."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import joblib
+from joblib.parallel import get_active_backend
+from tqdm.auto import tqdm
+
+from anchor_adapters.errors import AnchorHooksError, whole_number
+
+Result = TypeVar("Result")
+
+
+def worker_count(jobs: int | None, tasks: int, all_cores: bool = True) -> int:
+    """Without `jobs`, one worker for each core, or unless `all_cores` as many as the active backend defaults to."""
+    if jobs is None and not all_cores:
+        return min(joblib.effective_n_jobs(None), tasks)
+    return min(joblib.effective_n_jobs(-1) if jobs in (None, -1) else whole_number("jobs", jobs, 1), tasks)
+
+
+def run_jobs(
+    function: Callable[..., Result], arguments: Sequence[tuple[Any, ...]], jobs: int, what: str, progress: bool
+) -> Iterator[Result]:
+    """`function` on each tuple of arguments, in order, on the active joblib backend."""
+    streams = get_active_backend()[0].supports_return_generator
+    parallel = joblib.Parallel(jobs, return_as="generator" if streams else "list", batch_size=1)
+    results = parallel(joblib.delayed(function)(*each) for each in arguments)
+    return iter(tqdm(results, total=len(arguments), desc=what, unit="run", disable=not progress))
+
+
+def backend_named(backend: str | None) -> Any:
+    """A context for a joblib backend. Without a name, whichever is active: local processes unless you chose one."""
+    try:
+        return joblib.parallel_config() if backend is None else joblib.parallel_config(backend)
+    except (ValueError, ImportError) as error:
+        raise AnchorHooksError(f"Can't use the joblib backend {backend!r}: {error}") from error

@@ -1,0 +1,1 @@
+"""Training anchored nGPTs on the color task."""

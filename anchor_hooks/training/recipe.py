@@ -1,0 +1,133 @@
+"""What to train: concepts, loss weights and their schedules."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+from anchor_adapters.errors import AnchorHooksError, brief, did_you_mean, real_number, whole_number
+from anchor_adapters.ngpt.architecture import Architecture
+from anchor_hooks.colors.palette import NAMES, RGB, redness
+
+STEPS_PER_EPOCH = 33
+MAX_EPOCHS = 10_000
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Concept:
+    """A function from a color's `(r, g, b)` on the unit cube to 0..1, and the axis to anchor it on.
+
+    Only the function's values are kept, so a recipe can be compared, stored and sent to a cluster.
+    """
+
+    name: str
+    axis: int
+    strengths: tuple[float, ...]
+
+    def __init__(self, function: Callable[[float, float, float], float], axis: int = 0, name: str = "") -> None:
+        name = name or getattr(function, "__name__", "concept")
+        try:
+            values = [round(float(function(*color)), 12) for color in RGB.tolist()]
+        except TypeError as error:
+            raise AnchorHooksError(f"A concept is a function of (r, g, b) that returns a number: {error}") from error
+        strengths = [real_number(f"{name} of {color}", v, 0, 1) for color, v in zip(NAMES, values, strict=True)]
+        if not any(strengths):
+            raise AnchorHooksError(f"{name} is 0 for every color, so no line would ever be labelled.")
+        vars(self).update(name=name, axis=whole_number("axis", axis, 0), strengths=tuple(strengths))
+
+    def __repr__(self) -> str:
+        return f"Concept({self.name}, axis={self.axis})"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults are the published recipe, `either-t100`. Runs are saved as `<name>-s<seed>.safetensors`."""
+
+    name: str = "custom"
+    concepts: tuple[Concept, ...] = (Concept(redness),)
+    anchor_weight: float = 0.1
+    anti_subspace_ratio: float = 1.0
+    """The anti-subspace term's weight, relative to the published schedule for this `anchor_weight`."""
+    labels: Literal["either", "op1"] = "either"
+    temperature: float | None = 0.1
+    """The pooled anchor's τ, or None for the flat anchor."""
+    tied: bool = True
+    epochs: int = 100
+    learning_rate: float = 1e-2
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.+=-]{0,99}", self.name):
+            raise AnchorHooksError(f"The name {brief(self.name)} must suit a file: letters, digits and . + = - _")
+        concepts = self.concepts if isinstance(self.concepts, list | tuple) else [self.concepts]
+        if not concepts or not all(isinstance(concept, Concept) for concept in concepts):
+            raise AnchorHooksError(f"concepts must be one or more ah.Concept(function, axis), not {brief(concepts)}.")
+        axes = [whole_number("axis", concept.axis, 0, Architecture().n_embd - 1) for concept in concepts]
+        if len(set(axes)) < len(axes):
+            raise AnchorHooksError(f"Each concept needs an axis of its own, but the axes are {axes}.")
+        if self.labels not in ("either", "op1"):
+            raise AnchorHooksError(f"labels must be 'either' or 'op1', not {brief(self.labels)}.")
+        vars(self).update(
+            concepts=tuple(concepts),
+            anchor_weight=real_number("anchor_weight", self.anchor_weight, 0),
+            anti_subspace_ratio=real_number("anti_subspace_ratio", self.anti_subspace_ratio, 0),
+            temperature=None if self.temperature is None else real_number("temperature", self.temperature, 1e-6),
+            tied=self.architecture.tie_embeddings,
+            epochs=whole_number("epochs", self.epochs, 1, MAX_EPOCHS),
+            learning_rate=real_number("learning_rate", self.learning_rate, 1e-12),
+        )
+
+    @staticmethod
+    def published(condition: str) -> "Recipe":
+        if condition not in _PUBLISHED:
+            raise AnchorHooksError(
+                f"There is no condition {brief(condition)}. The published ones are {', '.join(_PUBLISHED)}."
+                + did_you_mean(str(condition), _PUBLISHED)
+            )
+        return Recipe(condition, **_PUBLISHED[condition])
+
+    def replace(self, **changes: Any) -> "Recipe":
+        return replace(self, **changes)
+
+    def describe(self) -> dict[str, Any]:
+        """As stored in a run's provenance."""
+        concepts = [asdict(concept) | {"strengths": list(concept.strengths)} for concept in self.concepts]
+        return asdict(self) | {"concepts": concepts}
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(tie_embeddings=self.tied)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * STEPS_PER_EPOCH
+
+    def learning_rate_at(self, step: int) -> float:
+        done = step / self.steps
+        height = done / 0.1 if done < 0.1 else (1 + math.cos(math.pi * (done - 0.1) / 0.9)) / 2
+        return self.learning_rate * (0.01 + 0.99 * height)
+
+    def anchor_weight_at(self, step: int) -> float:
+        done = step / self.steps
+        return self.anchor_weight * _smoothstep(done / 0.1) * _ending(done)
+
+    def anti_subspace_weight_at(self, step: int) -> float:
+        done = step / self.steps
+        return self.anchor_weight * self.anti_subspace_ratio * (2.5 - 2.2 * _smoothstep(done / 0.9)) * _ending(done)
+
+
+_PUBLISHED: dict[str, dict[str, Any]] = {
+    "lam0": {"anchor_weight": 0.0},
+    "lam0.1": {"labels": "op1", "temperature": None, "anti_subspace_ratio": 0.0},
+    "end90-hold30": {"labels": "op1", "temperature": None},
+    "either-t100": {},
+}
+
+
+def _smoothstep(x: float) -> float:
+    x = min(max(x, 0.0), 1.0)
+    return 6 * x**5 - 15 * x**4 + 10 * x**3
+
+
+def _ending(done: float) -> float:
+    return 1 - 0.9 * _smoothstep((done - 0.9) / 0.1)
