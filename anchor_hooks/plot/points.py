@@ -1,0 +1,48 @@
+"""Figures with a point for each line or color. `colors` gives each point's RGB."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from anchor_hooks.plot.canvas import GUIDE, SERIES, canvas, literal, other_dims, quantity, require_dims
+
+
+def damage_cloud(damage: xr.DataArray, against: xr.DataArray, ax: Axes | None = None, *, colors: Any = None) -> Axes:
+    """Damage against a dose or an alignment, each as the mean over any dimensions but the last of `against`."""
+    require_dims(against)
+    require_dims(damage, point := str(against.dims[-1]))
+    ax = canvas(ax, quantity(against), quantity(damage))
+    x, y = (each.mean(other_dims(each, point)).values for each in (against, damage))
+    _scatter(ax, x, y, colors)
+    return ax
+
+
+def amplification(
+    displacement: xr.DataArray, write_sum: xr.DataArray, ax: Axes | None = None, *, colors: Any = None
+) -> Axes:
+    """Each line's final displacement against the sum of its writes. Above the diagonal, the blocks amplified them."""
+    ax = damage_cloud(displacement, write_sum.transpose(..., "line"), ax, colors=colors)
+    reach = max(ax.get_xlim()[1], ax.get_ylim()[1])
+    ax.plot([0, reach], [0, reach], color=GUIDE, linestyle="--", linewidth=1)
+    ax.set(xlim=(0, reach), ylim=(0, reach))
+    return ax
+
+
+def response_strip(response: xr.DataArray, ax: Axes | None = None, *, by: str = "seed", colors: Any = None) -> Axes:
+    """Every line's response, in a strip for each value of `by`, with a bar at its mean."""
+    require_dims(response, by, "line")
+    values = response.mean(other_dims(response, by, "line")).transpose(by, "line").values
+    ax, strips = canvas(ax, by, quantity(response)), np.arange(len(values))
+    x = strips[:, None] + np.random.default_rng(0).uniform(-0.32, 0.32, values.shape[1])
+    _scatter(ax, x.ravel(), values.ravel(), None if colors is None else np.tile(colors, (len(values), 1)))
+    ax.hlines(values.mean(1), strips - 0.4, strips + 0.4, color="black")
+    ax.set_xticks(strips, list(map(literal, response[by].values)))
+    return ax
+
+
+def _scatter(ax: Axes, x: np.ndarray, y: np.ndarray, colors: Any) -> None:
+    size = 26 if len(x) < 500 else 7
+    ax.set_facecolor("#efefef")  # so that white points show
+    ax.scatter(x, y, size, SERIES[0] if colors is None else np.array(colors), linewidths=0, alpha=0.85)

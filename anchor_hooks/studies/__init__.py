@@ -1,0 +1,1 @@
+"""The two published studies, written with the public API alone."""

@@ -1,0 +1,109 @@
+"""The preregistered gates: from statistics to verdicts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Float
+
+Outcome = Literal["holds", "partial", "fails", "not resolved", "unscored"]
+BOUND_SLACK = 1.25
+CEILING_GATE = 0.12
+DECODABILITY_GATE = 0.10
+MIN_CONTROL_R2 = 0.5
+_EDGE = 1e-9  # a figure that lands on its gate passes, whichever way it was rounded
+
+
+@dataclass(frozen=True)
+class Verdict:
+    verdict: Outcome
+    figure: float | None
+    """The number that decided it."""
+    reason: str
+    """That number in words, or why there is none."""
+
+
+CLAIMS = {
+    "suppression": {
+        "H1": ("Suppression bites", "red accuracy ≤ 0.5; partial ≤ 0.8"),
+        "H2": ("Suppression is selective", "non-red accuracy within 0.02 of clean; partial within 0.05"),
+        "H3": (
+            "Damage grades with dose",
+            "no dip between bins over 0.02, and top minus bottom ≥ 0.5; partial with one dip and the ends in order",
+        ),
+        "H4": ("Writes stay within their bound", "every deeper site ≤ 1.25 × its bound; partial with one site ≤ 2 ×"),
+        "H5": ("Removal can be permanent", "the H1 and H2 gates both hold for ablated weights; partial if one does"),
+    },
+    "probes": {
+        "H1": ("Probes find nothing of op2 before op2", "R² < 0.12 in every condition, slice and channel"),
+        "H2": (
+            "Anchoring costs no color decodability",
+            "each channel's R² within 0.10 of the control's; a miss inside the seed band is not resolved; "
+            "partial with one miss beyond the band, of at most 0.2",
+        ),
+    },
+}
+
+
+def unscored(reason: str) -> Verdict:
+    return Verdict("unscored", None, reason)
+
+
+def bites(red_accuracy: float) -> Verdict:
+    return Verdict(_graded(red_accuracy, 0.5, 0.8), red_accuracy, f"Red accuracy is {red_accuracy:.3f}.")
+
+
+def selective(clean: float, edited: float) -> Verdict:
+    gap = abs(clean - edited)
+    reason = f"Non-red accuracy goes from {clean:.3f} to {edited:.3f}, a change of {gap:.4f}."
+    return Verdict(_graded(gap, 0.02, 0.05), gap, reason)
+
+
+def grades(damage_by_bin: Float[np.ndarray, " bin"]) -> Verdict:
+    drops, span = -np.diff(damage_by_bin), float(damage_by_bin[-1] - damage_by_bin[0])
+    dips = int((drops > 0.02 + _EDGE).sum())
+    outcome: Outcome = "holds" if not dips and span >= 0.5 - _EDGE else "partial" if dips == 1 and span > 0 else "fails"
+    reason = f"The top bin's damage minus the bottom's is {span:.3f}, and the largest dip is {max(drops.max(), 0):.3f}."
+    return Verdict(outcome, span, reason)
+
+
+def bounded(write: Float[np.ndarray, "slice position"], bound: Float[np.ndarray, "slice position"]) -> Verdict:
+    ratio = write[1:] / np.maximum(bound[1:], 1e-12)
+    over, worst = int((ratio > BOUND_SLACK + _EDGE).sum()), float(ratio.max())
+    outcome: Outcome = "holds" if not over else "partial" if over == 1 and worst <= 2 + _EDGE else "fails"
+    reason = f"The largest write is {worst:.2f} × its bound, with {over} of {ratio.size} sites over the gate."
+    return Verdict(outcome, worst, reason)
+
+
+def permanent(bite: Verdict, selectivity: Verdict) -> Verdict:
+    outcomes: tuple[Outcome, ...] = ("fails", "partial", "holds")
+    held = [bite.verdict, selectivity.verdict].count("holds")
+    deciding = selectivity if bite.verdict == "holds" else bite
+    return Verdict(outcomes[held], deciding.figure, f"{bite.reason} {selectivity.reason}")
+
+
+def under_ceiling(highest_r2: float) -> Verdict:
+    reason = f"The highest R² for op2 before its position is {highest_r2:.3f}."
+    return Verdict("holds" if highest_r2 < CEILING_GATE else "fails", highest_r2, reason)
+
+
+def decodable(gaps: Float[np.ndarray, "target channel"], bands: Sequence[float]) -> Verdict:
+    """`gaps` is the control's R² minus the anchored condition's, and `bands` each target's resolution."""
+    if not len(gaps):
+        return unscored(f"No target reaches an R² of {MIN_CONTROL_R2} in the control's selection seed.")
+    missed = gaps > DECODABILITY_GATE + _EDGE
+    resolved = missed & (gaps >= np.array(bands)[:, None])
+    outcome: Outcome = "not resolved" if missed.any() else "holds"
+    if resolved.any():
+        outcome = "partial" if resolved.sum() == 1 and gaps[resolved][0] <= 0.2 + _EDGE else "fails"
+    target, channel = divmod(int(np.where(resolved == resolved.any(), gaps, -np.inf).argmax()), gaps.shape[1])
+    reason = (
+        f"{missed.sum()} of {gaps.size} channels miss the gate, {resolved.sum()} of them beyond the seed band. "
+        f"The deciding deficit is {gaps[target, channel]:.3f}, against a band of {bands[target]:.3f}."
+    )
+    return Verdict(outcome, float(gaps[target, channel]), reason)
+
+
+def _graded(figure: float, holds: float, partial: float) -> Outcome:
+    return "holds" if figure <= holds + _EDGE else "partial" if figure <= partial + _EDGE else "fails"

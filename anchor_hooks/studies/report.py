@@ -1,0 +1,134 @@
+"""A study's results: its arrays, and the verdicts, tables and report that follow from them."""
+
+import json
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import jinja2
+import xarray as xr
+
+import anchor_hooks as ah
+from anchor_adapters.files import Location, PathLike, local_path, reading, write_atomically
+from anchor_hooks.studies import decodability, gates, published, suppression
+from anchor_hooks.studies.page import Chapter, Spread, Table, number
+from anchor_hooks.studies.statistics import plain
+
+STUDIES = ("suppression", "probes")
+RESULTS_VERSION = 1
+MAX_RESULTS_BYTES = 2**26
+_PLACEMENT_COLUMNS = {
+    "held_out_accuracy": "held-out accuracy",
+    "margin": "margin",
+    "mean_alignment": "mean alignment",
+    "grading_r2": "grading r²",
+}
+
+
+class Study:
+    """What `ah.run_study` gives. It renders as the report in a notebook.
+
+    `arrays` holds a Dataset over seeds for each `<part>-<condition>`, and all else is computed from those.
+    """
+
+    def __init__(self, arrays: dict[str, xr.Dataset], about: dict[str, Any]) -> None:
+        self.arrays, self.about = arrays, about
+
+    @staticmethod
+    def open(folder: PathLike) -> "Study":
+        """Reopen a saved study."""
+        location = Location.of(folder)
+        with reading(location / "results.json"):
+            results = json.loads((location / "results.json").read(MAX_RESULTS_BYTES))
+            if results["format_version"] != RESULTS_VERSION:
+                raise ah.AnchorHooksError(f"this release reads format version {RESULTS_VERSION}. Upgrade anchor_hooks.")
+            known = [f"{part}-{name}" for part in (*STUDIES, "placement") for name in published.CONDITIONS]
+            names, about = [name for name in results["arrays"] if name in known], results["about"]
+        arrays = {}
+        for name in names:
+            with reading(file := location / f"arrays/{name}.nc"):
+                arrays[name] = xr.load_dataset(file.read(), engine="scipy")
+        return Study(arrays, about)
+
+    @cached_property
+    def verdicts(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """By study and hypothesis: the `verdict`, its deciding `figure`, `reason` and `gate`, and the published one."""
+        return {
+            study: {
+                name: asdict(verdict)
+                | dict(zip(("claim", "gate"), gates.CLAIMS[study][name], strict=True))
+                | {"figure": plain(verdict.figure), "published": published.VERDICTS[study][name]}
+                for name, verdict in chapter.verdicts.items()
+            }
+            for study, chapter in self._chapters.items()
+        }
+
+    @cached_property
+    def tables(self) -> dict[str, list[dict[str, Any]]]:
+        """Every table in the report, as rows."""
+        items = [item for chapter in self._chapters.values() for section in chapter.sections for item in section.items]
+        return {table.key: table.as_json() for table in (*self._overview, *items) if isinstance(table, Table)}
+
+    @cached_property
+    def html(self) -> str:
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+        )
+        environment.filters |= {"number": number, "kind": lambda value: type(value).__name__}
+        context = {"chapters": self._chapters, "verdicts": self.verdicts, "overview": self._overview}
+        return environment.get_template("report.html.j2").render(about=self.about, **context)
+
+    def save(self, folder: PathLike) -> None:
+        """Write report.html, results.json and arrays/*.nc. Earlier files are replaced only once all are written."""
+        results = {"format_version": RESULTS_VERSION, "about": self.about, "arrays": list(self.arrays)}
+        results |= {"verdicts": self.verdicts, "tables": self.tables}
+        files = {f"arrays/{name}.nc": bytes(each.to_netcdf(engine="scipy")) for name, each in self.arrays.items()}
+        files["results.json"] = json.dumps(results, indent=1, allow_nan=False).encode()
+        files["report.html"] = self.html.encode(errors="replace")
+        write_atomically({local_path(folder) / name: data for name, data in files.items()})
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{study:<12}{name}  {each['verdict']:<13}{each['claim']}. {each['reason']}"
+            for study, verdicts in self.verdicts.items()
+            for name, each in verdicts.items()
+        ]
+        return "\n".join(["Quick run: one seed of each condition."] * self.about["quick"] + lines)
+
+    def _repr_html_(self) -> str:
+        frame = '<iframe srcdoc="{{ page }}" title="Report" style="width:100%;height:80vh;border:0"></iframe>'
+        return jinja2.Template(frame, autoescape=True).render(page=self.html)
+
+    def _part(self, part: str) -> dict[str, xr.Dataset]:
+        return {name: self.arrays[key] for name in published.CONDITIONS if (key := f"{part}-{name}") in self.arrays}
+
+    @cached_property
+    def _chapters(self) -> dict[str, Chapter]:
+        scores, chapters = self._part("suppression"), {}
+        if "suppression" in self.about["studies"]:
+            chapters["suppression"] = suppression.chapter(scores.get(published.ANCHORED), scores.get(published.CONTROL))
+        if "probes" in self.about["studies"]:
+            chapters["probes"] = decodability.chapter(self._part("probes"))
+        return chapters
+
+    @cached_property
+    def _overview(self) -> list[Table]:
+        rows = []
+        for name, runs in self._part("placement").items():
+            ours: dict[str, Any] = {label: Spread.of(runs[key]) for key, label in _PLACEMENT_COLUMNS.items()}
+            ours["leak R²"] = Spread.of(runs.leak_r2.mean("slice"))
+            column = list(published.CONDITIONS).index(name)
+            theirs = {label: published.PLACEMENT[key][column] for key, label in _PLACEMENT_COLUMNS.items()}
+            rows.append({"condition": name, "source": "here"} | ours)
+            rows.append({"condition": name, "source": "published"} | theirs | {"leak R²": None})
+        caption = (
+            "How red is placed, on each color's op1 state, as a mean over slices. Leak R² is how well redness reads "
+            "without the axis; raw RGB alone scores 0.86. The published margin of either-t100 takes each slice's best "
+            "prompt position."
+        )
+        figures = {name: value for chapter in self._chapters.values() for name, value in chapter.figures.items()}
+        compared = [
+            {"measure": name, "here": value, "published": published.FIGURES[name]} for name, value in figures.items()
+        ]
+        tables = [Table("published", "Headline figures. The authors' runs have other seeds.", compared)]
+        return [table for table in (*tables, Table("placement", caption, rows)) if table.rows]

@@ -1,0 +1,131 @@
+import json
+import os
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import xarray as xr
+from click.testing import CliRunner
+
+import anchor_hooks as ah
+from anchor_hooks.cli import main
+from helpers import close, refused, tiny_ngpt
+
+HOSTILE = '<img src=x onerror="alert(1)">&amp;'
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def own_runs(tmp_path_factory):
+    """A study of one un-anchored run and a stranger."""
+    runs, out = tmp_path_factory.mktemp("runs"), tmp_path_factory.mktemp("out")
+    tiny_ngpt(n_layer=1).save(runs / "lam0-s7.eqx")
+    tiny_ngpt().save(runs / f"{HOSTILE}-s0.safetensors")
+    return ah.run_study(None, out, runs=runs, quick=True, progress=False), out
+
+
+@pytest.mark.slow
+def test_the_command_gives_a_whole_self_contained_report(tmp_path):
+    result = CliRunner().invoke(main, ["study", "--out", str(tmp_path)], catch_exceptions=False)
+    results, page = json.loads((tmp_path / "results.json").read_text()), Page((tmp_path / "report.html").read_text())
+    verdicts = results["verdicts"]
+    assert {study: list(each) for study, each in verdicts.items()} == {
+        "suppression": [f"H{n}" for n in range(1, 6)],
+        "probes": ["H1", "H2"],
+    }
+    for each in (*verdicts["suppression"].values(), *verdicts["probes"].values()):
+        assert each["verdict"] != "unscored"
+        assert each["reason"] in page.text
+        assert each["reason"] in result.stdout
+
+    scores, lines = xr.load_dataset(tmp_path / "arrays/suppression-either-t100.nc"), ah.colors.probe_lines()
+    is_right = scores.prediction.sel(edit="primary").values == lines.answer_tokens.numpy()
+    assert verdicts["suppression"]["H1"]["figure"] == pytest.approx(is_right[:, lines.red].mean(), abs=1e-6)
+    damage = (scores.response.sel(edit="clean") - scores.response).isel(line=lines.red).mean("line")
+    depth = scores.depth_damage.sel(group="red")
+    close(depth.sel(span="up to", slice=0), damage.sel(edit="embedding"))
+    close(depth.sel(span="from", slice=0), damage.sel(edit="primary"))
+    close(scores.site_damage.sel(group="red", slice=4, position=3), damage.sel(edit="last"))
+
+    images, names = [attributes for tag, attributes in page.tags if tag == "img"], [tag for tag, _ in page.tags]
+    assert all(each["alt"] and each["src"].startswith("data:image/png") for each in images)
+    assert names.count("figure") == names.count("figcaption") > 0
+    assert names.count("table") == len(results["tables"])
+    assert not {"script", "link"} & set(names)
+
+
+def test_what_is_missing_is_unscored_and_run_names_stay_text(own_runs):
+    study, out = own_runs
+    assert {each["verdict"] for verdicts in study.verdicts.values() for each in verdicts.values()} == {"unscored"}
+    assert "no either-t100 runs" in study.verdicts["suppression"]["H1"]["reason"]
+    page = Page((out / "report.html").read_text())
+    assert HOSTILE in page.text
+    assert "quick run" in page.text
+    assert all("onerror" not in attributes for _, attributes in page.tags)
+    assert Page(study._repr_html_()).tags[0][1]["srcdoc"] == study.html
+
+
+def test_a_saved_study_reopens_whole(own_runs):
+    study, out = own_runs
+    reopened = ah.Study.open(out)
+    assert (reopened.verdicts, reopened.tables) == (study.verdicts, study.tables)
+    for name, arrays in study.arrays.items():
+        xr.testing.assert_equal(reopened.arrays[name], arrays)
+
+
+def test_a_full_disk_leaves_the_earlier_report_whole(own_runs, monkeypatch):
+    study, out = own_runs
+    before, synced = {path: path.read_bytes() for path in out.rglob("*.*")}, []
+
+    def fill_up_at_the_last_file(_):
+        synced.append(True)
+        if len(synced) == len(before):
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fill_up_at_the_last_file)
+    with refused("No space left"):
+        ah.Study(study.arrays, study.about | {"quick": False}).save(out)
+    assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
+
+
+@pytest.mark.slow
+def test_one_anchored_seed_is_scored_and_worker_processes_agree(tmp_path):
+    for seed in range(2):
+        tiny_ngpt(seed, n_layer=1).save(tmp_path / f"either-t100-s{seed}.eqx")
+    alone = ah.run_study("suppression", tmp_path / "out", runs=tmp_path, quick=True)
+    together = ah.run_study("suppression", runs=tmp_path, backend="loky", jobs=2)
+    assert alone.verdicts["suppression"]["H1"]["verdict"] != "unscored"
+    assert {row["reading"] for row in alone.tables["noise_floor_accuracy"]} == {"too few seeds"}
+    close(*(each.arrays["suppression-either-t100"].response.sel(seed=0) for each in (alone, together)))
+
+
+def test_unusable_runs_stop_the_study_before_it_starts(tmp_path):
+    with refused("Name each file"):
+        ah.run_study(runs=tmp_path)
+    tiny_ngpt().save(tmp_path / "lam0-s0.eqx")
+    with refused("not a folder"):
+        ah.run_study(out=tmp_path / "lam0-s0.eqx/report")
+    ah.NGPT.untrained(ah.Architecture(), ["a"]).save(tmp_path / "lam0-s1.eqx")
+    with refused("lam0-s1 was not trained on the 216-color task"):
+        ah.run_study(runs=tmp_path)
+    tiny_ngpt().save(tmp_path / "lam0-s0.safetensors")
+    with refused("same seed"):
+        ah.run_study(runs=tmp_path)
+
+
+def test_leak_r2_of_raw_rgb_is_the_published_floor():
+    from anchor_hooks.colors.placement import nested_ridge_r2
+
+    assert nested_ridge_r2(np.array(ah.colors.RGB), ah.colors.REDNESS) == pytest.approx(0.86, abs=0.01)

@@ -1,0 +1,67 @@
+"""Files that users keep: old ones open, bad ones are refused, and a failed save loses nothing."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import anchor_hooks as ah
+from anchor_hooks.training.run_files import RunFiles
+from anchor_hooks.training.stepper import Stepper
+from helpers import close, direction, refused
+
+DATA = Path(__file__).parent / "data"
+EXPECTED = json.loads((DATA / "expected.json").read_text())
+
+
+def test_a_version_1_model_and_edit_give_what_they_did_when_they_were_saved():
+    model, edit = ah.load(DATA / "model-v1.safetensors"), ah.load_edit(DATA / "edit-v1.safetensors")
+    close(model(EXPECTED["tokens"]), EXPECTED["logits"])
+    close(ah.run_with_cache(model, EXPECTED["tokens"], edit)[0], EXPECTED["edited_logits"])
+
+
+def test_a_version_1_training_state_resumes():
+    model, files = ah.load(DATA / "model-v1.safetensors"), RunFiles(DATA, ah.Recipe("training-v1"), 0)
+    stepper = Stepper(model, ah.Recipe(), 0)
+    assert files.resume(stepper) == [{"task_loss": 1.5}]
+    assert stepper.optimizer.state[model.W_E]["step"] == 1
+
+
+def test_a_version_1_study_opens_with_its_tables():
+    saved = json.loads((DATA / "study-v1/results.json").read_text())
+    study = ah.Study.open(DATA / "study-v1")
+    assert study.tables["before_op2"] == saved["tables"]["before_op2"]
+    assert study.verdicts["probes"]["H1"]["verdict"] == saved["verdicts"]["probes"]["H1"]["verdict"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the memory cap reads /proc")
+def test_fuzzed_files_load_or_raise_our_own_error_under_a_memory_cap():
+    result = subprocess.run(
+        [sys.executable, Path(__file__).with_name("fuzzing.py"), "300"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert min(json.loads(result.stdout)[outcome] for outcome in ("loaded", "refused")) > 50
+
+
+@pytest.mark.parametrize("name", ["model.eqx", "model.safetensors", "edit.safetensors"])
+@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_earlier_file_whole(ngpt, tmp_path, monkeypatch, name, failure):
+    def fail(_):
+        assert (tmp_path / name).read_bytes() == b"earlier"  # so a kill at this point would be safe too
+        raise failure
+
+    (tmp_path / name).write_bytes(b"earlier")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises((ah.AnchorHooksError, KeyboardInterrupt)):
+        (ah.Project(direction()) if name.startswith("edit") else ngpt).save(tmp_path / name)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+
+
+def test_a_model_that_could_not_be_loaded_is_not_saved(ngpt, tmp_path):
+    ngpt.W_E.data[0, 0] = torch.nan
+    with refused("NaN"):
+        ngpt.save(tmp_path / "model.eqx")
