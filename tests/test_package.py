@@ -20,7 +20,8 @@ def test_help_imports_nothing_heavy():
 
 
 def test_importing_every_public_name_changes_no_global_state():
-    state = "print(torch.get_num_threads(), torch.is_grad_enabled(), torch.get_rng_state().sum(), hash(repr(matplotlib.rcParams)))"
+    state = "print(torch.get_num_threads(), torch.is_grad_enabled(), torch.get_rng_state().sum(), "
+    state += "hash(repr(matplotlib.rcParams)))"
     before, after = run(
         f"import torch, matplotlib\n{state}\nfrom anchor_hooks import *\nload('lam0')\n{state}"
     ).splitlines()

@@ -1,5 +1,6 @@
 """Following a model's forward passes, to learn the padding and progress that its hooks are not told."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator
@@ -26,20 +27,22 @@ def overriding(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[No
 
     Module hooks won't do: TransformerLens calls `forward` directly, and `generate` has none.
     """
-    attributes, earlier = vars(owner), vars(owner).get(name)
+    attributes, earlier, active = vars(owner), vars(owner).get(name), True
 
     def replacement(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Bound through `self`, so that a deep copy made meanwhile runs its own weights.
         original = earlier if earlier is not None and self is owner else getattr(type(self), name).__get__(self)
-        return method(original, *args, **kwargs)
+        return method(original, *args, **kwargs) if active else original(*args, **kwargs)
 
-    attributes[name] = MethodType(replacement, owner)
+    attributes[name] = ours = MethodType(replacement, owner)
     try:
         yield
     finally:
-        attributes.pop(name, None)
-        if earlier is not None:
-            attributes[name] = earlier
+        active = False  # if contexts end out of order, a later override still calls this one
+        if attributes.get(name) is ours:
+            del attributes[name]
+            if earlier is not None:
+                attributes[name] = earlier
 
 
 @contextmanager
@@ -64,10 +67,14 @@ def watch_passes(model: Model, listener: Listener) -> Iterator[None]:
         yield
 
 
+@functools.cache
+def _parameter_names(method: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
+
+
 class _Watcher:
     def __init__(self, model: Model, listener: Listener) -> None:
         self.model, self.listener = model, listener
-        self.signature = inspect.signature(type(model).forward)
         self.last: Frame | None = None
         self.new_tokens: float | None = None
         """The most that the running `generate` call may add, or None outside one."""
@@ -137,7 +144,7 @@ class _Watcher:
             self.new_tokens = outer
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(list(self.signature.parameters)[1:], args, strict=False)) | kwargs
+        return dict(zip(_parameter_names(type(self.model).forward), args, strict=False)) | kwargs
 
     def _padding_of(self, given: dict[str, Any]) -> Tensor | None:
         """The mask for padding that the model will add to text, or that `padding_side` declares."""

@@ -1,11 +1,13 @@
 """Running a batch many times over with different edits, doing no work twice that can be done once."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens.hook_points import HookPoint
@@ -13,13 +15,14 @@ from transformer_lens.hook_points import HookPoint
 from anchor_adapters.cache import watch_slices
 from anchor_adapters.cache_reading import BySlice
 from anchor_adapters.frame import Frame
-from anchor_adapters.ngpt.block import is_hooked
+from anchor_adapters.ngpt.block import Block, is_hooked
 from anchor_adapters.ngpt.contexts import SharedPrefixes
 from anchor_adapters.passes import overriding
 from anchor_adapters.stream import Stream, is_bridge
 
 EditStates = Callable[[int, Tensor], Tensor]
 _MOST_PACKED_COLUMNS = 32
+_HOOKING = threading.RLock()  # hooks belong to the whole model, so only one thread's run may have them on it
 
 
 def has_hooks(stream: Stream) -> bool:
@@ -51,7 +54,7 @@ class Runner:
             self._block_output = output
             raise _Stop
 
-        with ExitStack() as stack:
+        with _HOOKING, ExitStack() as stack:
             if start is not None and start[0] > 0:
                 keep(*start, edit(*start))
                 stack.enter_context(self._bypassing(start[0], leaving[start[0]]))
@@ -103,10 +106,12 @@ class PackedRunner(Runner):
 
     rows: Int[Tensor, "line column"]
 
-    def __init__(self, stream: Stream, frame: Frame, columns: int) -> None:
+    def __init__(self, stream: Stream, frame: Frame, columns: int, first_read: int = 0) -> None:
+        """The last slice's columns before `first_read` may be left as NaN."""
         super().__init__(stream, frame, columns)
         assert frame.tokens is not None
         self.context = SharedPrefixes(stream.model.architecture, frame.tokens[:, :columns], stream.model.cfg.dtype)
+        self.last_context = self.context.from_column(first_read)
         self.rows, self.tokens = self.context.rows, self.arrange(frame.tokens)
 
     @staticmethod
@@ -129,13 +134,19 @@ class PackedRunner(Runner):
         arriving, leaving = {}, {}
         for index in self.stream.slices[first:]:
             if index > first:
-                states = model.blocks[index - 1](states[0].T.contiguous(), self.context).T[None]
+                h, is_last = states[0].T.contiguous(), index == self.stream.slices[-1]
+                # Not through the module's own call, where another thread's Runner may have hooks.
+                out = Block.forward(model.blocks[index - 1], h, self.last_context if is_last else self.context)
+                states = (
+                    out if out.shape == h.shape else F.pad(out, (h.shape[1] - out.shape[1], 0), value=torch.nan)
+                ).T[None]
             arriving[index] = states
             leaving[index] = states = edit(index, states)
         return arriving, leaving
 
     def logits(self, final: Tensor, chosen: tuple[Tensor, Tensor]) -> Float[Tensor, "chosen d_vocab"]:
-        return self.stream.model.unembed(take_rows(final, self.rows[chosen]))
+        states = take_rows(final, self.rows[chosen])
+        return self.context.linear(states, self.stream.model.W_U)  # states @ W_U
 
 
 def take_rows(packed: Float[Tensor, "1 row d_model"], rows: Int[Tensor, " chosen"]) -> Float[Tensor, "chosen d_model"]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anchor_adapters.cache import StreamCache, arriving_name
 from anchor_adapters.stream import Model, Stream, slice_name
-from anchor_hooks.analysis.batching import batches
+from anchor_hooks.analysis.batching import Batch, in_batches
 from anchor_hooks.hooks.edit import Edit, as_edit
 
 
@@ -36,15 +36,22 @@ def cache_stream(
     frame = plan.stream.tokenize(tokens, attention_mask)
     plan.check(frame)
     entries: dict[str, Tensor] = {}
-    for batch in batches(plan.stream, frame, batch_size):
+
+    def work(batch: Batch) -> tuple[slice, list[tuple[Tensor, Tensor | None]]]:
         trace = batch.edited(plan)
-        for index in trace.slices:
-            states, name = trace.states(index), slice_name(index)
-            if name not in entries:
-                entries[name] = states.new_zeros(*frame.real.shape, plan.stream.width)
-            entries[name][trace.lines, : batch.columns] = states
-            if trace.arriving[index] is not trace.leaving[index] and arriving_name(index) not in entries:
-                entries[arriving_name(index)] = entries[name].clone()  # earlier batches left this slice alone
-            if arriving_name(index) in entries:
-                entries[arriving_name(index)][trace.lines, : batch.columns] = trace.states(index, arriving=True)
+        return trace.lines, [
+            (trace.states(index), None if trace.arriving[index] is trace.leaving[index] else trace.states(index, True))
+            for index in trace.slices
+        ]
+
+    for lines, by_slice in in_batches(work, plan.stream, frame, batch_size, tokenwise=plan.tokenwise):
+        for index, (leaving, arriving) in enumerate(by_slice):
+            after, before, where = slice_name(index), arriving_name(index), (lines, slice(leaving.shape[1]))
+            if after not in entries:
+                entries[after] = leaving.new_zeros(*frame.real.shape, plan.stream.width)
+            if arriving is not None and before not in entries:
+                entries[before] = entries[after].clone()  # the edit left this slice alone in earlier batches
+            entries[after][where] = leaving
+            if before in entries:
+                entries[before][where] = leaving if arriving is None else arriving
     return StreamCache(entries, model, frame)

@@ -8,7 +8,7 @@ import torch
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
 from anchor_adapters.stream import Model, Stream
-from anchor_hooks.analysis.batching import batches
+from anchor_hooks.analysis.batching import Batch, in_batches
 from anchor_hooks.hooks.placement import parse_slices, resolve_slices
 from anchor_hooks.hooks.positions import Positions
 from anchor_hooks.subspaces.fitter import Fitter, label_array
@@ -55,14 +55,18 @@ def fit(
     stream = Stream(model)
     frame = stream.tokenize(tokens, attention_mask)
     selected, per_token = _selected(stream, frame, positions, include_bos), _per_token(labels, token_labels, frame)
-    origin = Origin.of(model)
-    fitters = StreamFit({index: Fitter(origin) for index in resolve_slices(parse_slices(slices), stream)})
-    for batch in batches(stream, frame, batch_size, columns=int(selected.any(0).nonzero()[-1]) + 1):
+    origin, indices = Origin.of(model), resolve_slices(parse_slices(slices), stream)
+    fitters = StreamFit({index: Fitter(origin) for index in indices})
+
+    def work(batch: Batch) -> tuple[list[torch.Tensor], np.ndarray]:
         chosen = selected[batch.frame.lines]
-        if chosen.any():
-            z = per_token[batch.frame.lines][chosen.cpu().numpy()]
-            for index, fitter in fitters.items():
-                fitter.update(batch.clean().states(index)[chosen[:, : batch.columns]], z)
+        states = [batch.clean().states(index)[chosen[:, : batch.columns]] for index in indices]
+        return states, per_token[batch.frame.lines][chosen.cpu().numpy()]
+
+    for states, z in in_batches(work, stream, frame, batch_size, range(int(selected.any(0).nonzero()[-1]) + 1)):
+        for fitter, x in zip(fitters.values(), states, strict=True):
+            if len(x):
+                fitter.update(x, z)
     return fitters
 
 

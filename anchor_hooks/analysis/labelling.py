@@ -37,7 +37,7 @@ def labelled(
     array = xr.DataArray(values, dims=(*leading, "line", *extra), name=name)
     array = array.assign_coords({key: value for key, value in coords.items() if value[0] in array.dims})
     array.attrs = {"units": metric.units} if metric.units else {}
-    return array.transpose(*leading, "slice", ..., missing_dims="ignore")
+    return array.transpose(*leading, "slice", ...) if "slice" in extra else array
 
 
 def coordinates(stream: Stream, frame: Frame, slices: Sequence[int]) -> dict[str, Any]:

@@ -104,6 +104,7 @@ def check_contract(cache: Any, edit: Edit | None = None, *, ablated: Subspace | 
 
 
 def enforce_contract(errors: xr.DataArray, dtype: torch.dtype = torch.float32) -> None:
+    """Raise unless each clause's error, as from `ah.metrics.contract`, is within the rounding of `dtype`."""
     rounding = max(1e-5, 2 * torch.finfo(dtype).eps)
     for clause, error in zip(errors.clause.values, errors.values, strict=True):
         if not error <= (allowed := 0 if clause == "skipped" else rounding):

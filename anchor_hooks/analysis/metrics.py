@@ -29,8 +29,9 @@ EVERYWHERE = Positions.of(slice(None))
 class Metric:
     """`measure` takes a Trace and returns a tensor `[line, *dims]`. A plain function will do in place of a Metric.
 
-    A dimension named `position` must come first, and runs over the batch's columns. `reads` names the last position
-    that `measure` looks at (None for the default one), so that a sweep can stop there.
+    A dimension named `position` must come first, and runs over the batch's columns. If `measure` looks at one
+    position only, name it in `reads` (None for the default one), and a sweep skips what can't affect it. Batches may
+    be measured at the same time; a plain function is called for one at a time, in any order.
     """
 
     measure: Callable[[Trace], Any]
@@ -129,7 +130,7 @@ def write_sum(position: Any = None) -> Metric:
     def measure(trace: Trace) -> Tensor:
         return (trace.writes().sum(2) * trace.real).cumsum(1).gather(1, trace.column(at)[:, None])[:, 0]
 
-    return Metric(measure, reads=at, units="radians")
+    return Metric(measure, units="radians")
 
 
 def touched(min_write: float = 0.0) -> Metric:
@@ -155,7 +156,7 @@ def contract() -> Metric:
 
 def kl_divergence(p: Float[Tensor, "*line d_vocab"], q: Float[Tensor, "*line d_vocab"]) -> Float[Tensor, "*line"]:
     """KL(p ‖ q) between log-probabilities. A token that `p` rules out adds nothing, even at −inf."""
-    return (p - q).masked_fill_(p == -torch.inf, 0.0).mul_(p.exp().clamp_min_(1e-37)).sum(-1)
+    return (p - q).masked_fill_(p == -torch.inf, 0.0).mul_(p.exp().clamp_min(1e-37)).sum(-1)
 
 
 def _parsed(position: Any) -> Positions | None:

@@ -1,5 +1,7 @@
 """Ridge probes at every site of a cache, scored out of fold."""
 
+import functools
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +12,7 @@ import xarray as xr
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from anchor_adapters.allocator import keep_working_memory
+from anchor_adapters import cpu
 from anchor_adapters.errors import AnchorHooksError, brief, is_whole, real_number, whole_number
 from anchor_hooks.analysis.labelling import coordinates
 from anchor_hooks.analysis.trace import Trace
@@ -39,18 +41,25 @@ def probe_map(
     schemes, lengths = _schemes(y, folds), trace.frame.lengths.cpu()
     y = y.flatten(1)
 
-    keep_working_memory()
     stream = [trace.frame.by_position(trace.leaving[index], 0.0) for index in trace.slices]
     predictions = torch.full((len(stream), int(lengths.max()), *y.shape), torch.nan, dtype=torch.float64)
     r2 = torch.empty_like(predictions[:, :, 0])
-    for position in range(predictions.shape[1]):
-        lines = slice(None) if position < lengths.min() else lengths > position
-        if position == 0 or (lengths == position).any():
-            solvers = [_Solver(scheme.columns, scheme.fold[lines], scheme.fits[:, lines]) for scheme in schemes]
-        for number, states in enumerate(stream):
-            predicted = _out_of_fold(states[lines, position].cpu(), y[lines], solvers, penalty)
-            predictions[number, position, lines] = predicted
-            r2[number, position] = 1 - (predicted - y[lines]).square().mean(0) / y[lines].var(0, correction=0)
+
+    @functools.lru_cache(maxsize=2 * cpu.MOST_WORKERS)
+    def solvers_for(length: int) -> tuple[Any, list[_Solver]]:
+        lines = slice(None) if length == lengths.min() else lengths >= length
+        return lines, [_Solver(scheme.columns, scheme.fold[lines], scheme.fits[:, lines]) for scheme in schemes]
+
+    def probe(site: tuple[int, int]) -> None:
+        position, number = site
+        lines, solvers = solvers_for(int(lengths[lengths > position].min()))
+        predictions[number, position, lines] = found = _out_of_fold(
+            stream[number][lines, position].cpu(), y[lines], solvers, penalty
+        )
+        r2[number, position] = 1 - (found - y[lines]).square().sum(0) / (y[lines] - y[lines].mean(0)).square().sum(0)
+
+    with cpu.workers(cpu.worker_count()) as pool_map:
+        list(pool_map(probe, itertools.product(range(predictions.shape[1]), range(len(stream)))))
 
     coords = coordinates(trace.stream, trace.frame, trace.slices)
     coords = {name: value for name, value in coords.items() if name != "clause"}

@@ -1,6 +1,8 @@
 """Many edits on many models, to one labelled result."""
 
 import itertools
+import numbers
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -12,7 +14,7 @@ from tqdm.auto import tqdm
 from anchor_adapters.errors import AnchorHooksError, brief
 from anchor_adapters.frame import Frame
 from anchor_adapters.stream import Model, Stream
-from anchor_hooks.analysis.batching import batches
+from anchor_hooks.analysis.batching import Batch, in_batches
 from anchor_hooks.analysis.labelling import coordinates, labelled, measured
 from anchor_hooks.analysis.metrics import EVERYWHERE, Metric
 from anchor_hooks.analysis.trace import answer_position
@@ -70,9 +72,8 @@ def sweep(
     inputs = _inputs(tokens, metrics, attention_mask, axes, (len(each_model), len(each_edit)))
     for number, model in enumerate(each_model):
         plans = [_plan(model, edit) for edit in each_edit]
-        with torch.no_grad():
-            for table in inputs:
-                table.fill(number, Stream(model), plans, batch_size, progress)
+        for table in inputs:
+            table.fill(number, Stream(model), plans, batch_size, progress)
     return xr.merge([array for table in inputs for array in table.arrays(axes)], compat="no_conflicts").drop_attrs(
         deep=False
     )
@@ -88,7 +89,9 @@ class _Table:
             if not isinstance(metric, Metric) and (not callable(metric) or metric.__module__ == Metric.__module__):
                 raise AnchorHooksError(f"The metric {key!r} must be a Metric, as ah.metrics.kl() gives, or a function.")
         self.name, self.tokens, self.mask, self.shape = name, tokens, mask, shape
-        self.metrics = {key: each if isinstance(each, Metric) else Metric(each) for key, each in metrics.items()}
+        self.metrics = {
+            key: each if isinstance(each, Metric) else Metric(_one_at_a_time(each)) for key, each in metrics.items()
+        }
         self.values: dict[str, np.ndarray] = {}
         self.coords: dict[str, Any] = {}
 
@@ -100,14 +103,21 @@ class _Table:
         for key in ("slice", "position"):  # models may differ in depth, and in how they tokenize
             coords[key] = max(coords[key], self.coords.get(key, coords[key]), key=lambda coord: len(coord[1]))
         self.coords = coords
-        columns = self._columns_read(stream, frame) if all(plan.tokenwise for plan in plans) else None
+        tokenwise = all(plan.tokenwise for plan in plans)
+
+        def work(batch: Batch) -> tuple[Frame, list[dict[str, np.ndarray]]]:
+            traces = map(batch.edited, plans)
+            return batch.frame, [
+                {key: measured(key, metric, trace) for key, metric in self.metrics.items()} for trace in traces
+            ]
+
+        columns = self._columns_read(stream, frame) if tokenwise else None
         with tqdm(total=len(frame.real), desc=stream.model.cfg.model_name, unit="line", disable=not progress) as bar:
-            for batch in batches(stream, frame, batch_size, columns):
-                for edit, plan in enumerate(plans):
-                    trace = batch.edited(plan)
-                    for key, metric in self.metrics.items():
-                        self._store(key, (model, edit, trace.lines), measured(key, metric, trace), len(frame.real))
-                bar.update(len(batch.frame.real))
+            for part, by_edit in in_batches(work, stream, frame, batch_size, columns, tokenwise):
+                for edit, by_metric in enumerate(by_edit):
+                    for key, values in by_metric.items():
+                        self._store(key, (model, edit, part.lines), values, len(frame.real))
+                bar.update(len(part.real))
 
     def arrays(self, axes: dict[str, list[Any]]) -> Iterable[xr.DataArray]:
         coords = self.coords | {name: (name, labels) for name, labels in axes.items()}
@@ -118,11 +128,12 @@ class _Table:
                 array = array.drop_vars("role", errors="ignore").rename(position=f"{self.name}_position")
             yield array if self.name == "line" else array.rename(line=self.name)
 
-    def _columns_read(self, stream: Stream, frame: Frame) -> int | None:
+    def _columns_read(self, stream: Stream, frame: Frame) -> range | None:
         reads = [answer_position(stream, metric.reads) for metric in self.metrics.values()]
         if EVERYWHERE in reads or any("position" in metric.dims for metric in self.metrics.values()):
             return None
-        return max(int(positions.column(stream, frame).max()) for positions in reads) + 1
+        columns = torch.cat([positions.column(stream, frame) for positions in set(reads)])
+        return range(int(columns.min()), int(columns.max()) + 1)
 
     def _store(self, key: str, where: tuple[Any, ...], values: np.ndarray, lines: int) -> None:
         dims = self.metrics[key].dims
@@ -156,8 +167,20 @@ def _inputs(tokens: Any, metrics: Any, mask: Any, axes: Iterable[str], shape: tu
     return tables
 
 
+def _one_at_a_time(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A plain function may keep state, so batches take turns with it."""
+    turn = threading.Lock()
+
+    def measure(trace: Any) -> Any:
+        with turn:
+            return function(trace)
+
+    return measure
+
+
 def _by_label(name: str, given: Any, label: Callable[[Any], Any]) -> dict[Any, Any]:
     items = list(given.items()) if isinstance(given, Mapping) else [(label(value), value) for value in given]
+    items = [(key if isinstance(key, str | numbers.Real) else str(key), value) for key, value in items]
     if not items:
         raise AnchorHooksError(f"{name} is empty.")
     if len(dict(items)) < len(items):  # nothing is dropped for want of a name

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anchor_hooks.colors.palette import LEVELS, NAMES, REDNESS, RGB, TOKENS, VOCABULARY
 
-DOSE_BINS = ("≤ 0.2", "≤ 0.4", "≤ 0.6", "< 0.8", "≥ 0.8")
+DOSE_BINS = ("≤ 0.2", "0.2–0.4", "0.4–0.6", "0.6–0.8", "≥ 0.8")
 RED_DOSE, NONRED_DOSE = 0.8, 0.2
 
 

@@ -80,7 +80,7 @@ class Operator(Placed, Edit):
         moved = self.move(states, site)
         if on_sphere or self.keep_norm:
             moved = _rescaled(widened(moved), widened(states), on_sphere)
-        moved = moved.to(states.dtype)
+        moved = moved if moved.dtype == states.dtype else moved.to(states.dtype)
         return (
             moved if site.selected is None else torch.where(site.selected.to(states.device)[..., None], moved, states)
         )

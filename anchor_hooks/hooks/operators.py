@@ -59,7 +59,7 @@ class Project(SubspaceOperator):
 
     def move(self, states: States, site: Site) -> States:
         states = widened(states)
-        return site.subspace.add(states, site.subspace.coefficients(states) * -self.strength)
+        return site.subspace.add(states, site.subspace.coefficients(states), -self.strength)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +80,7 @@ class Lobe(SubspaceOperator):
         excess = (component / length(states)[..., None] - self.threshold) / (1 - self.threshold)
         # The floor keeps the gradient of a fractional power finite.
         fraction = torch.where(excess >= 0, excess.clamp(1e-30, 1) ** self.power, 0.0)
-        return site.subspace.add(states, component * fraction * -self.strength)
+        return site.subspace.add(states, component * fraction, -self.strength)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

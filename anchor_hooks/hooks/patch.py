@@ -8,13 +8,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchor_adapters.cache_reading import CacheReader
-from anchor_adapters.errors import AnchorHooksError
+from anchor_adapters.errors import AnchorHooksError, whole_number
 from anchor_adapters.stream import Stream
 from anchor_hooks.hooks.edit import Operator
 from anchor_hooks.hooks.placement import parse_subspaces, resolve_slices, subspace_by_slice
 from anchor_hooks.hooks.plan import Site
+from anchor_hooks.hooks.positions import MAX_TERMS
 from anchor_hooks.subspaces.geometry import States, widened
-from anchor_hooks.subspaces.subspace import Subspace
+from anchor_hooks.subspaces.subspace import Subspace, finite_array
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,6 +25,15 @@ class Source:
     states: dict[int, Float[Tensor, "line position d_model"]]
     lengths: Int[Tensor, " line"]
     slice_count: int
+
+    def __post_init__(self) -> None:
+        whole_number("slice_count", self.slice_count, 1, MAX_TERMS)
+        for index, states in self.states.items():
+            whole_number("A cached slice", index, 0, self.slice_count - 1)
+            finite_array(f"Slice {index} of the cache to patch from", states)
+            fits = states.ndim == 3 and self.lengths.shape == states.shape[:1] and self.lengths.dtype == torch.long
+            if not fits or not states.numel() or self.lengths.max() > states.shape[1]:
+                raise AnchorHooksError(f"Slice {index} of the cache to patch from doesn't match its lines' lengths.")
 
     @staticmethod
     def of(cache: Any) -> "Source":

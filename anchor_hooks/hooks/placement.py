@@ -52,8 +52,9 @@ Subspaces = Subspace | PerSlice
 
 def parse_subspaces(given: Any) -> Subspaces:
     """One subspace for all slices, a mapping from slices to subspaces, or a list with one for each slice from 0."""
-    if isinstance(given, Subspace | PerSlice):
+    if isinstance(given, Subspace):
         return given
+    given = dict(given.items) if isinstance(given, PerSlice) else given
     items = given.items() if isinstance(given, Mapping) else enumerate(given) if isinstance(given, list | tuple) else ()
     pairs = tuple(items)
     if not pairs or not all(is_whole(index) and isinstance(subspace, Subspace) for index, subspace in pairs):

@@ -131,11 +131,11 @@ def _ceiling(r2: dict[str, xr.DataArray], figures: dict[str, Any]) -> Section:
         "information scores below 0 under this holdout: + in the embedding never varies, and shows by how much.",
         Table("before_op2", "Seed-mean R² for op2, at the op1 and + positions of every slice.", rows),
     ]
-    return Section("Is anything of op2 readable before op2?", items, "H1")
+    return Section("Before op2", items, "H1")
 
 
 def _decodability(r2: dict[str, xr.DataArray]) -> Section:
-    title = "Does anchoring cost decodability?"
+    title = "Decodability under anchoring"
     if _lacking_seeds(r2):
         return Section(title, [], "H2")
     readings, deficits = [], []

@@ -24,21 +24,24 @@ class Verdict:
     """That number in words, or why there is none."""
 
 
-CLAIMS = {
+HYPOTHESES = {
     "suppression": {
-        "H1": ("Suppression bites", "red accuracy ≤ 0.5; partial ≤ 0.8"),
-        "H2": ("Suppression is selective", "non-red accuracy within 0.02 of clean; partial within 0.05"),
+        "H1": ("Does suppression bite?", "red accuracy ≤ 0.5; partial ≤ 0.8"),
+        "H2": ("Is it selective?", "non-red accuracy within 0.02 of clean; partial within 0.05"),
         "H3": (
-            "Damage grades with dose",
+            "Does damage grade with dose?",
             "no dip between bins over 0.02, and top minus bottom ≥ 0.5; partial with one dip and the ends in order",
         ),
-        "H4": ("Writes stay within their bound", "every deeper site ≤ 1.25 × its bound; partial with one site ≤ 2 ×"),
-        "H5": ("Removal can be permanent", "the H1 and H2 gates both hold for ablated weights; partial if one does"),
+        "H4": (
+            "Do writes stay within their bound?",
+            "every deeper site ≤ 1.25 × its bound; partial with one site ≤ 2 ×",
+        ),
+        "H5": ("Can removal be permanent?", "the H1 and H2 gates both hold for ablated weights; partial if one does"),
     },
     "probes": {
-        "H1": ("Probes find nothing of op2 before op2", "R² < 0.12 in every condition, slice and channel"),
+        "H1": ("Is op2 unreadable before its position?", "R² < 0.12 in every condition, slice and channel"),
         "H2": (
-            "Anchoring costs no color decodability",
+            "Does decodability survive anchoring?",
             "each channel's R² within 0.10 of the control's; a miss inside the seed band is not resolved; "
             "partial with one miss beyond the band, of at most 0.2",
         ),
@@ -65,6 +68,7 @@ def grades(damage_by_bin: Float[np.ndarray, " bin"]) -> Verdict:
     dips = int((drops > 0.02 + _EDGE).sum())
     outcome: Outcome = "holds" if not dips and span >= 0.5 - _EDGE else "partial" if dips == 1 and span > 0 else "fails"
     reason = f"The top bin's damage minus the bottom's is {span:.3f}, and the largest dip is {max(drops.max(), 0):.3f}."
+    reason += f" Dips over the gate: {dips}." * bool(dips)
     return Verdict(outcome, span, reason)
 
 
@@ -84,7 +88,7 @@ def permanent(bite: Verdict, selectivity: Verdict) -> Verdict:
 
 
 def under_ceiling(highest_r2: float) -> Verdict:
-    reason = f"The highest R² for op2 before its position is {highest_r2:.3f}."
+    reason = f"The highest R² for op2 before its position is {highest_r2:.3f}.".replace("-", "−")
     return Verdict("holds" if highest_r2 < CEILING_GATE else "fails", highest_r2, reason)
 
 

@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -46,13 +46,7 @@ class Table:
 class Panel:
     title: str
     alt: str
-    draw: Callable[[Axes], Any]
-
-    def data_uri(self) -> str:
-        canvas, file = Canvas(figsize=(4.2, 3.1), dpi=150, layout="constrained"), io.BytesIO()
-        self.draw(canvas.add_subplot())
-        canvas.savefig(file, format="png", metadata={"Software": None}, pil_kwargs={"compress_level": 4})
-        return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    draw: Callable[[Axes], Axes]
 
 
 @dataclass(frozen=True)
@@ -61,6 +55,18 @@ class Figure:
 
     caption: str
     panels: Sequence[Panel]
+    share_y: bool = False
+
+    def images(self) -> Iterator[tuple[Panel, str]]:
+        """Each panel with its image, as a data URI."""
+        canvases = [Canvas(figsize=(4.2, 3.1), dpi=150, layout="constrained") for _ in self.panels]
+        axes = [panel.draw(canvas.add_subplot()) for panel, canvas in zip(self.panels, canvases, strict=True)]
+        lows, highs = zip(*(ax.get_ylim() for ax in axes), strict=True)
+        for panel, canvas, ax in zip(self.panels, canvases, axes, strict=True):
+            if self.share_y:
+                ax.set_ylim(min(lows), max(highs))
+            canvas.savefig(file := io.BytesIO(), format="png", pil_kwargs={"compress_level": 4})
+            yield panel, "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ PLACEMENT = {
     "held_out_accuracy": ("1.000", "0.997", "0.992", "0.995"),
     "margin": ("≈ 0", "0.27", "0.61", "0.74"),
     "mean_alignment": ("−0.04", "0.53", "0.09", "0.05"),
-    "grading_r2": (None, "0.64", "0.77", "0.79"),
+    "grading_r2": (None, None, None, "0.79"),
 }
+POOLED_GRADING = (None, "0.64", "0.77", "0.82")
 LATE_OP2_R2 = dict(zip(CONDITIONS, ("0.61", "0.03", "0.32", "0.60"), strict=True))
 
 VERDICTS = {

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import jinja2
+import numpy as np
 import xarray as xr
 
 import anchor_hooks as ah
@@ -21,7 +22,7 @@ _PLACEMENT_COLUMNS = {
     "held_out_accuracy": "held-out accuracy",
     "margin": "margin",
     "mean_alignment": "mean alignment",
-    "grading_r2": "grading r²",
+    "grading_r2": "grading r², per run",
 }
 
 
@@ -56,7 +57,7 @@ class Study:
         return {
             study: {
                 name: asdict(verdict)
-                | dict(zip(("claim", "gate"), gates.CLAIMS[study][name], strict=True))
+                | dict(zip(("question", "gate"), gates.HYPOTHESES[study][name], strict=True))
                 | {"figure": plain(verdict.figure), "published": published.VERDICTS[study][name]}
                 for name, verdict in chapter.verdicts.items()
             }
@@ -89,7 +90,7 @@ class Study:
 
     def __repr__(self) -> str:
         lines = [
-            f"{study:<12}{name}  {each['verdict']:<13}{each['claim']}. {each['reason']}"
+            f"{study:<12}{name}  {each['verdict']:<13}{each['question']} {each['reason']}"
             for study, verdicts in self.verdicts.items()
             for name, each in verdicts.items()
         ]
@@ -116,15 +117,21 @@ class Study:
         rows = []
         for name, runs in self._part("placement").items():
             ours: dict[str, Any] = {label: Spread.of(runs[key]) for key, label in _PLACEMENT_COLUMNS.items()}
+            pooled = runs.alignment.mean(["seed", "slice"])
+            ours["grading r², seeds pooled"] = float(np.corrcoef(pooled, ah.colors.SIMILARITY)[0, 1] ** 2)
             ours["leak R²"] = Spread.of(runs.leak_r2.mean("slice"))
             column = list(published.CONDITIONS).index(name)
             theirs = {label: published.PLACEMENT[key][column] for key, label in _PLACEMENT_COLUMNS.items()}
             rows.append({"condition": name, "source": "here"} | ours)
-            rows.append({"condition": name, "source": "published"} | theirs | {"leak R²": None})
+            rows.append(
+                {"condition": name, "source": "published"}
+                | theirs
+                | {"grading r², seeds pooled": published.POOLED_GRADING[column], "leak R²": None}
+            )
         caption = (
             "How red is placed, on each color's op1 state, as a mean over slices. Leak R² is how well redness reads "
             "without the axis; raw RGB alone scores 0.86. The published margin of either-t100 takes each slice's best "
-            "prompt position."
+            "prompt position. Where the authors give one grading r², it is shown as that of the seeds' mean alignment."
         )
         figures = {name: value for chapter in self._chapters.values() for name, value in chapter.figures.items()}
         compared = [

@@ -55,6 +55,9 @@ def run_study(
         "bundled": runs is None,
         "runs": {name: [run.name for run in chosen if run.condition == name] for name in CONDITIONS},
         "skipped": skipped,
+        "departures": {
+            run.name: found for run, each in zip(chosen, checkpoints, strict=True) if (found := _departures(run, each))
+        },
     }
     study = Study({name: xr.concat(parts, "seed", join="exact") for name, parts in by_name.items()}, about)
     if out is not None:
@@ -67,7 +70,7 @@ def _measure(checkpoint: Checkpoint, condition: str, studies: Sequence[str]) -> 
     run, placement = Scorer(model), ah.colors.placement(model)
     parts = {}
     if "suppression" in studies and condition == ANCHORED:
-        parts["suppression"] = run.interventions(arms.anchored_arms(run.red)).merge(run.depth_and_site_maps())
+        parts["suppression"] = run.interventions(arms.anchored_arms(run.red)).assign(run.depth_and_site_maps())
     if "suppression" in studies and condition == CONTROL:
         parts["suppression"] = run.interventions({"primary": ah.Project(run.red)} | run.fitted_tiers())
     if "probes" in studies:
@@ -100,6 +103,12 @@ def _named_by_provenance(run: Run) -> Run:
     return (
         replace(run, condition=provenance["recipe"]["name"], seed=provenance["seed"]) if "recipe" in provenance else run
     )
+
+
+def _departures(run: Run, checkpoint: Checkpoint) -> list[str]:
+    """The settings in which a run from our trainer differs from the condition that it is named for."""
+    published, recipe = ah.Recipe.published(str(run.condition)).describe(), checkpoint.provenance.get("recipe", {})
+    return [name for name in published if name != "name" and recipe.get(name, published[name]) != published[name]]
 
 
 def _read(runs: list[Run]) -> list[Checkpoint]:

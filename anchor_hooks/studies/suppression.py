@@ -23,7 +23,7 @@ _ARM_NOTES = (
 def chapter(anchored: xr.Dataset | None, control: xr.Dataset | None) -> Chapter:
     title, calibration = "Suppressing red", None if control is None else Results(control, "un-anchored")
     if anchored is None:
-        missing = dict.fromkeys(gates.CLAIMS["suppression"], gates.unscored(f"There are no {ANCHORED} runs."))
+        missing = dict.fromkeys(gates.HYPOTHESES["suppression"], gates.unscored(f"There are no {ANCHORED} runs."))
         return Chapter(title, missing, suppression_extras.post_hoc(None, calibration))
     results = Results(anchored, "anchored")
     arms = [(results, arm) for arm in ARMS] + ([(calibration, "primary")] if calibration else [])
@@ -66,7 +66,7 @@ def _bite(results: Results, calibration: Results | None) -> Section:
         Table("accuracy", "Accuracy, clean and under the primary intervention.", rows),
         Figure("The response on each red line, in the color of its right answer. Bars mark each seed's mean.", [strip]),
     ]
-    return Section("Does suppression bite?", items, "H1")
+    return Section("Red lines", items, "H1")
 
 
 def _selectivity(results: Results, arms: list[tuple[Results, str]]) -> Section:
@@ -88,9 +88,11 @@ def _selectivity(results: Results, arms: list[tuple[Results, str]]) -> Section:
         f"The non-red deficit, clean accuracy minus intervened, is largest in seed {int(deficits.idxmax())} "
         f"({number(float(deficits.max()))}). The median over seeds is {number(float(deficits.median()))}.",
         Table("arms", f"Every arm. Here {_ARM_NOTES}", [each.outcome_row(arm) for each, arm in arms]),
-        Figure("Seed-mean damage against dose, with each line in the color of its redder operand.", panels),
+        Figure(
+            "Seed-mean damage against dose, with each line in the color of its redder operand.", panels, share_y=True
+        ),
     ]
-    return Section("Is it selective?", items, "H2")
+    return Section("Non-red lines", items, "H2")
 
 
 def _grading(results: Results, arms: list[tuple[Results, str]]) -> Section:
@@ -101,7 +103,7 @@ def _grading(results: Results, arms: list[tuple[Results, str]]) -> Section:
     }
     steps = named(xr.Dataset(shown).to_dataarray("series"), "damage")
     panel = Panel(
-        "Damage by dose",
+        "Five dose bins",
         f"Steps over five dose bins. Under the primary intervention they are {results.bins_in_words('primary')}.",
         partial(ah.plot.dose_steps, steps, by="series"),
     )
@@ -109,7 +111,7 @@ def _grading(results: Results, arms: list[tuple[Results, str]]) -> Section:
         Figure("Seed-mean damage in each dose bin. Shading spans the seeds.", [panel]),
         Table("damage_by_dose", "Damage in each dose bin.", [each.dose_row(arm) for each, arm in arms]),
     ]
-    return Section("Does damage grade with dose?", items, "H3")
+    return Section("Damage by dose", items, "H3")
 
 
 def _bound(results: Results) -> Section:
@@ -140,13 +142,13 @@ def _bound(results: Results) -> Section:
             if within
             else "H2 and H4 both miss their gates, which the preregistration reads as the bound failing."
         )
-    return Section("Do writes stay within their bound?", items, "H4")
+    return Section("The write bound", items, "H4")
 
 
 def _permanence(results: Results) -> Section:
     rows = [results.outcome_row(arm) for arm in ("primary", "ablate")]
     return Section(
-        "Can removal be permanent?",
+        "Weight ablation",
         [Table("ablation", "Projection by hooks, beside ablation of the weights.", rows)],
         "H5",
     )

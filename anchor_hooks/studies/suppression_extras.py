@@ -25,13 +25,13 @@ def map_panel(title: str, values: xr.DataArray, limit: float | None = None) -> P
 
 def undesigned_response(results: Results) -> Section:
     answers = results.get("red_answers", "primary")
-    shares = answers / answers.sum("kind")
+    shares, seeds = answers / answers.sum("kind"), answers.sizes["seed"]
     measures = {
         "probability outside the color tokens": Spread.of(results.get("off_vocabulary_mass", "primary", "red")),
         "distance from the true mix": Spread.of(results.get("red_answer_distance", "primary")),
         "distance from the visible operand": Spread.of(results.get("red_answer_distance_to_visible", "primary")),
         **{f"share: {kind.replace('_', ' ')}": Spread.of(shares.sel(kind=kind)) for kind in shares.kind.values},
-        "share of lines on which most seeds agree": results.seed_agreement,
+        f"share of lines on which {seeds // 2 + 1} or more of {seeds} seeds agree": results.seed_agreement,
     }
     commonest = str(shares.mean("seed").idxmax().item()).replace("_", " ")
     panel = Panel(
@@ -50,7 +50,9 @@ def undesigned_response(results: Results) -> Section:
         "Nothing in training says what a suppressed line should decode to. Distances are on the unit cube, and a "
         "neighbor is within one level of the true mix on every channel.",
         Table("undesigned_response", "Red lines under the primary intervention.", _measure_rows(measures)),
-        Figure("The kinds of decoded answer, by first match in the order of the legend.", [panel]),
+        Figure(
+            "The kinds of decoded answer, by first match of true, red operand, visible operand and neighbor.", [panel]
+        ),
         Table("example_answers", "Eight evenly spaced red lines, and what each seed decodes.", examples),
     ]
     return Section("The undesigned response", items)
@@ -86,7 +88,7 @@ def post_hoc(results: Results | None, control: Results | None) -> list[Section]:
         Table("post_hoc_op1_fit_by_dose", "The same by dose.", [each.dose_row(arm) for each, arm in first_tier]),
         "A fit can misbehave on states unlike those it saw, so the matched-site tier fits at one slice and site (the "
         "operands, or the = that decodes the answer) and acts only there.",
-        Figure("Damage from the matched-site tier, slice by slice. Shading spans the seeds.", panels),
+        Figure("Damage from the matched-site tier, slice by slice. Shading spans the seeds.", panels, share_y=True),
         Table("post_hoc_matched", "The matched-site tier in full.", [row(control, arm) for arm in matched], True),
         Table("post_hoc_matched_by_dose", "The matched-site tier by dose.", list(map(control.dose_row, matched)), True),
     ]
@@ -232,11 +234,12 @@ def _depth_and_site(results: Results) -> Section:
         Figure(
             "Damage when the projection acts only up to, or only from, a slice. Shading spans the seeds.",
             [_curve_panel(f"{group} lines", depth.sel(group=group), "slice", "span") for group in groups],
+            share_y=True,
         ),
         Table("depth", "The depth sweep in numbers.", rows, folded=True),
         Figure(
             "Seed-mean damage when the projection acts at one site alone. Sites after = can't reach the answer.",
-            [map_panel(f"{group} lines", site.sel(group=group)) for group in groups],
+            [map_panel(f"{group} lines", site.sel(group=group), float(site.mean("seed").max())) for group in groups],
         ),
     ]
     return Section("Depth and single sites", items)

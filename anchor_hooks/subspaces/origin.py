@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from anchor_adapters.errors import AnchorHooksError
+from anchor_adapters.errors import AnchorHooksError, real_number
 from anchor_adapters.stream import Model
 
 # Casting, ablating or fine-tuning a model keeps its embedding far above this; another seed is near 0.
@@ -20,6 +20,10 @@ class Origin:
     fingerprint: tuple[float, ...]
     """A sample of the embedding, unchanged by centering."""
 
+    def __post_init__(self) -> None:
+        for value in tuple(self.fingerprint):
+            real_number("A fingerprint", value)
+
     @staticmethod
     def of(model: Model) -> "Origin":
         embedding = model.W_E.detach()
@@ -32,7 +36,7 @@ class Origin:
 
     def check(self, here: "Origin", centering_matters: bool) -> None:
         mend = "Fit it again on this model, or use subspace.portable() if you mean to transfer it."
-        ours, theirs = torch.tensor(self.fingerprint), torch.tensor(here.fingerprint)
+        ours, theirs = (torch.tensor(list(each.fingerprint), dtype=torch.float64) for each in (self, here))
         if (
             self.depth != here.depth
             or ours.shape != theirs.shape

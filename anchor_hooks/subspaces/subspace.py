@@ -37,6 +37,8 @@ class Subspace:
     def __post_init__(self) -> None:
         for name in ("basis", "dual", "mean"):
             object.__setattr__(self, name, finite_array(name, getattr(self, name)).clone())
+        if not isinstance(self.label, str) or not isinstance(self.origin, Origin | None):
+            raise AnchorHooksError("A subspace's label must be text, and its origin must come from ah.fit.")
         if self.basis.ndim != 2 or self.dual.shape != self.basis.shape or self.mean.shape != self.basis.shape[1:]:
             shapes = ", ".join(str(list(t.shape)) for t in (self.basis, self.dual, self.mean))
             raise AnchorHooksError(f"basis and dual must be [rank, d_model] and mean [d_model], not {shapes}.")
@@ -124,14 +126,16 @@ class Subspace:
     def coefficients(self, states: States) -> Float[Tensor, "*sites rank"]:
         states = widened(states)
         _, dual, mean = self.like(states)
-        return (states - mean if self.has_mean else states) @ dual.T
+        return torch.nn.functional.linear(states - mean if self.has_mean else states, dual)
 
-    def add(self, states: States, coefficients: Float[Tensor, "*sites rank"]) -> States:
-        """`states + coefficients @ basis`."""
+    def add(self, states: States, coefficients: Float[Tensor, "*sites rank"], scale: float | Tensor = 1.0) -> States:
+        """`states + scale * coefficients @ basis`."""
         basis = self.like(states)[0]
+        if isinstance(scale, Tensor):
+            coefficients, scale = coefficients * scale, 1.0
         if self.rank == 1:
-            return states.addcmul(coefficients, basis[0])
-        return states + coefficients @ basis
+            return states.addcmul(coefficients, basis, value=scale)
+        return states.add(coefficients @ basis, alpha=scale)
 
     def alignment(self, states: States) -> PerState:
         """The cosine to the direction, or for a higher rank the unsigned cosine to the span."""

@@ -3,7 +3,6 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from anchor_adapters.allocator import keep_working_memory
+from anchor_adapters import cpu
 from anchor_adapters.ngpt.block import Block, States
 from anchor_adapters.ngpt.contexts import Training
 from anchor_adapters.ngpt.model import NGPT
@@ -58,19 +57,13 @@ class Stepper:
     @contextmanager
     def running(self, compile: bool) -> Iterator[None]:
         """Set up threads and kernels for `step`, and put the thread count back afterwards."""
-        with _ONE_RUN_AT_A_TIME, torch.inference_mode(False), torch.enable_grad():
-            keep_working_memory()
-            threads = torch.get_num_threads()
-            torch.set_num_threads(1)
-            try:
-                with ThreadPoolExecutor(self.shards, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-                    if compile:
-                        self._compile()
-                    self._map = pool.map if min(threads, self.shards) > 1 else map
-                    yield
-            finally:
-                self._map = map
-                torch.set_num_threads(threads)
+        count = min(cpu.worker_count(), self.shards)
+        with _ONE_RUN_AT_A_TIME, torch.inference_mode(False), torch.enable_grad(), cpu.workers(count, 1) as pool_map:
+            self._map = map
+            if compile:
+                self._compile()
+            self._map = pool_map
+            yield
 
     def step(self, step: int) -> Float[Tensor, " term"]:
         """Update the weights, and return the task loss, each concept's anchor term and the anti-subspace term."""

@@ -183,4 +183,4 @@ def test_all_eighteen_runs_are_bundled_at_full_length():
         assert provenance["recipe"] == ah.Recipe.published(run.condition).describe()
         assert (provenance["seed"], len(provenance["history"]["task_loss"])) == (run.seed, 100)
         seeds.setdefault(run.condition, []).append(run.seed)
-    assert seeds == {"either-t100": list(range(9))} | dict.fromkeys(["lam0", "lam0.1", "end90-hold30"], [0, 1, 2])
+    assert seeds == {"either-t100": list(range(9))} | {name: [0, 1, 2] for name in ("lam0", "lam0.1", "end90-hold30")}

@@ -89,6 +89,25 @@ def test_equal_names_in_a_list_lose_nothing(ngpt):
     assert ah.sweep([ngpt, ngpt], TOKENS, [PROJECT, ah.Project(direction(1))], LAST).response.shape == (2, 2, 12)
 
 
+def test_labels_that_are_not_scalars_become_text(ngpt):
+    grid = ah.Grid(lambda slices: PROJECT.at(slices), slices=[[0, 1], [2]])
+    assert ah.sweep({("a", 1): ngpt}, TOKENS, grid, LAST).sel(model="('a', 1)").slices.values.tolist() == [
+        "[0, 1]",
+        "[2]",
+    ]
+
+
+def test_batches_on_two_threads_equal_one_and_the_thread_count_is_restored(ngpt):
+    tokens, threads, results = random_tokens(400, 4) % 5, torch.get_num_threads(), []
+    edits = [PROJECT, PROJECT.at(positions=random_tokens(400, 4) % 2 == 0), lambda model: ah.ablate(model, SUBSPACE)]
+    for count in (2, 1):
+        torch.set_num_threads(count)
+        results.append(ah.sweep(ngpt, tokens, edits, {"moved": ah.metrics.displacement()}, batch_size=20).moved)
+        assert torch.get_num_threads() == count
+    torch.set_num_threads(threads)
+    close(*results)
+
+
 def test_one_sweep_can_read_several_inputs(model):
     inputs = {"prompt": TOKENS, "text": random_tokens(3, 9)}
     swept = ah.sweep(model, inputs, [PROJECT], {"prompt": LAST, "text": {"write": ah.metrics.writes()}})

@@ -113,6 +113,15 @@ def test_an_edit_outlives_reset_hooks_and_inner_caching(model):
     assert not torch.allclose(model(TOKENS), edited)
 
 
+def test_contexts_that_end_out_of_order_leave_nothing_at_work(ngpt):
+    plain, contexts = ngpt(TOKENS[:, :2]), [STEER.at(positions=4).applied(ngpt) for _ in range(2)]
+    for context in contexts:
+        context.__enter__()
+    for context in contexts:
+        context.__exit__(None, None, None)
+    assert torch.equal(ngpt(TOKENS[:, :2]), plain)
+
+
 def test_a_copy_made_inside_applied_runs_its_own_weights(ngpt):
     with STEER.applied(ngpt):
         twin = copy.deepcopy(ngpt)

@@ -31,7 +31,9 @@ class Page(HTMLParser):
 def own_runs(tmp_path_factory):
     """A study of one un-anchored run and a stranger."""
     runs, out = tmp_path_factory.mktemp("runs"), tmp_path_factory.mktemp("out")
-    tiny_ngpt(n_layer=1).save(runs / "lam0-s7.eqx")
+    model = tiny_ngpt(n_layer=1)
+    model.provenance["recipe"] = ah.Recipe.published("lam0").replace(epochs=2).describe()
+    model.save(runs / "renamed.eqx")
     tiny_ngpt().save(runs / f"{HOSTILE}-s0.safetensors")
     return ah.run_study(None, out, runs=runs, quick=True, progress=False), out
 
@@ -73,6 +75,7 @@ def test_what_is_missing_is_unscored_and_run_names_stay_text(own_runs):
     page = Page((out / "report.html").read_text())
     assert HOSTILE in page.text
     assert "quick run" in page.text
+    assert "renamed (epochs)" in page.text
     assert all("onerror" not in attributes for _, attributes in page.tags)
     assert Page(study._repr_html_()).tags[0][1]["srcdoc"] == study.html
 

@@ -21,7 +21,8 @@ Heads = Float[Tensor, "head d_head *tokens"]
 
 def unit(x: Tensor, dim: int = 0) -> Tensor:
     wide = x.float() if x.element_size() < 4 else x  # squares overflow float16
-    return (wide * (wide * wide).sum(dim, keepdim=True).clamp_min(1e-24).rsqrt()).to(x.dtype)
+    scaled = wide * (wide * wide).sum(dim, keepdim=True).clamp_min(1e-24).rsqrt()
+    return scaled if wide is x else scaled.to(x.dtype)
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -31,13 +32,19 @@ def is_hooked(module: nn.Module) -> bool:
 class Context(Protocol):
     """What a block leaves open: how the tokens of a pass are laid out and see one another."""
 
-    cos: Float[Tensor, " half_head *tokens"]
-    sin: Float[Tensor, " half_head *tokens"]
+    rotation: Float[Tensor, "2 2 half_head *tokens"]
 
     def linear(self, weight: Float[Tensor, "rows columns"], x: States) -> States:
         return (weight @ x.flatten(1)).unflatten(1, x.shape[1:])
 
+    def linear_then_gelu(self, weight: Float[Tensor, "rows columns"], x: States, between: HookPoint) -> States:
+        return F.gelu(self.tap(between, self.linear(weight, x)))
+
     def attend(self, attention: "Attention", q: Heads, k: Heads, v: Heads) -> Heads: ...
+
+    def continuing(self, h: States) -> States:
+        """The tokens that `attend` answers for, which are the ones that go on through the block."""
+        return h
 
     def shows(self, point: HookPoint) -> bool:
         """Whether the hooks on a point are to run."""
@@ -51,17 +58,17 @@ class Context(Protocol):
         return shown.movedim((0, 1), (-2, -1)).contiguous()
 
 
-def rotary_angles(position: Tensor, d_head: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The cosine and sine for each pair of head dimensions, `[d_head / 2, *position.shape]`."""
+def rotation_at(position: Tensor, d_head: int, dtype: torch.dtype) -> Float[Tensor, "2 2 half_head *tokens"]:
+    """The rotary encoding's matrix for each pair of head dimensions, column by column."""
     pairs = torch.arange(0, d_head, 2, device=position.device, dtype=torch.promote_types(dtype, torch.float32))
     angle = (10_000 ** (-pairs / d_head)).view(-1, *[1] * position.ndim) * position
-    return angle.cos().to(dtype), angle.sin().to(dtype)
+    cos, sin = angle.cos().to(dtype), angle.sin().to(dtype)
+    return torch.stack([cos, sin, -sin, cos]).unflatten(0, (2, 2))
 
 
 def _rotate(x: Heads, context: Context) -> Heads:
-    low, high = x.chunk(2, dim=1)
-    cos, sin = context.cos, context.sin
-    return torch.cat([(low * cos).addcmul(high, sin, value=-1), (high * cos).addcmul(low, sin)], dim=1)
+    (low, high), (from_low, from_high) = x.unflatten(1, (2, 1, -1)).unbind(1), context.rotation.unbind(0)
+    return (low * from_low).addcmul_(high, from_high).flatten(1, 2)
 
 
 class Attention(nn.Module):
@@ -105,8 +112,8 @@ class MLP(nn.Module):
         self.hook_pre, self.hook_post = HookPoint(), HookPoint()
 
     def forward(self, h: States, context: Context) -> States:
-        pre = context.tap(self.hook_pre, context.linear(self.W_in.T, h))
-        return context.linear(self.down, context.tap(self.hook_post, F.gelu(pre)))
+        post = context.linear_then_gelu(self.W_in.T, h, between=self.hook_pre)
+        return context.linear(self.down, context.tap(self.hook_post, post))
 
     W_in = property(lambda self: (self.up * (self.s_u * self.gain)).T)
     W_out = property(lambda self: self.down.T)
@@ -130,7 +137,9 @@ class Block(nn.Module):
     def forward(self, h: States, context: Context) -> States:
         h = context.tap(self.hook_resid_pre, h)
         raw = context.tap(self.hook_attn_raw, self.attn(h, context))
-        h = context.tap(self.hook_resid_mid, self._step(h, raw, self.attn_step, self.hook_attn_out, context))
+        h = context.tap(
+            self.hook_resid_mid, self._step(context.continuing(h), raw, self.attn_step, self.hook_attn_out, context)
+        )
         raw = context.tap(self.hook_mlp_raw, self.mlp(h, context))
         return context.tap(self.hook_resid_post, self._step(h, raw, self.mlp_step, self.hook_mlp_out, context))
 

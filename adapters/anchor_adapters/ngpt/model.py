@@ -173,6 +173,13 @@ class NGPT(TextMethods, WeightViews, HookedRootModule):
         output, cache = run_with_stream_cache(self, run, *args, **kwargs)
         return output, cache if return_cache_object else cache.cache_dict
 
+    def set_use_attn_result(self, use: bool) -> None:
+        if use:
+            raise AnchorHooksError(
+                "The nGPT has no per-head results or split inputs. Hook hook_z, or hook_q, _k and _v."
+            )
+
+    set_use_split_qkv_input = set_use_attn_in = set_use_hook_mlp_in = set_use_attn_result
     generate = generate
     as_hooked_transformer = as_hooked_transformer
 

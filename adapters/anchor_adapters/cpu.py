@@ -1,0 +1,50 @@
+"""Getting the most from a CPU on small tensors."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+MOST_WORKERS = 4  # more would mostly wait for the GIL
+
+
+def worker_count() -> int:
+    return min(torch.get_num_threads(), MOST_WORKERS)
+
+
+@contextmanager
+def workers(count: int, threads_each: int | None = None) -> Iterator[Callable[..., Iterator[Any]]]:
+    """A `map` over `count` threads, which share out PyTorch's own. They run in the caller's grad mode.
+
+    On small tensors this is up to twice as fast as splitting every operation, since data stays in one core's cache.
+    """
+    _keep_working_memory()
+    threads, grad, inference = torch.get_num_threads(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    if count == 1 and threads_each is None:
+        yield map
+        return
+
+    def set_up() -> None:
+        torch.get_num_threads()  # a thread's first call adopts the global count, so get that over with
+        torch.set_num_threads(threads_each or max(threads // count, 1))
+
+    def pool_map(function: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
+        return pool.map(torch.inference_mode(inference)(torch.set_grad_enabled(grad)(function)), *arguments)
+
+    pool = ThreadPoolExecutor(count, initializer=set_up)
+    try:
+        set_up()
+        yield pool_map if count > 1 else map
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
+
+
+def _keep_working_memory() -> None:
+    """glibc returns freed memory above a threshold that follows the largest block it has seen freed (up to 32 MiB).
+
+    Freeing one untouched block of that size spares a loop over small tensors its page faults, a quarter of its time.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)

@@ -1,0 +1,54 @@
+"""The examples, the notebook and the code in the docs all run."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in path.read_text()]
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("command", "printed"),
+    [
+        ("suppress_red.py", "on red lines"),
+        ("compose_edits.py", "Lobe"),
+        ("placed_against_fitted.py", "LEACE"),
+        ("probe_maps.py", "ans"),
+        ("two_concepts.py --epochs 2", "without green"),
+        pytest.param("erase_gender.py --quick", "difference in means", marks=pytest.mark.download),
+        pytest.param("anchor_gender.py --quick", "LEACE on nouns", marks=pytest.mark.download),
+    ],
+)
+def test_an_example_runs(command, printed, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", command.split())
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_path(str(ROOT / "examples" / sys.argv[0]), run_name="__main__")
+    assert printed in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, id=p.name, marks=[pytest.mark.download] * ('distilgpt2"' in p.read_text())) for p in PAGES]
+)
+def test_the_code_on_a_page_runs_from_top_to_bottom(page):
+    namespace = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(compile(block, str(page), "exec"), namespace)
+    assert "ah" in namespace
+
+
+def test_the_notebook_shows_figures_and_a_report():
+    notebook = nbclient.execute(nbformat.read(ROOT / "examples/tour.ipynb", 4))
+    shown = {kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})}
+    assert {"image/png", "text/html"} <= shown
