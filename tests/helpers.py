@@ -30,6 +30,17 @@ _CONFIGS = {
     "neox": lambda: transformers.GPTNeoXConfig(**_SIZES),
     "qwen": lambda: transformers.Qwen2Config(**_GROUPED),
     "gemma2": lambda: transformers.Gemma2Config(**_GROUPED, head_dim=8, final_logit_softcapping=2.0),
+    "falcon": lambda: transformers.FalconConfig(
+        vocab_size=VOCAB, hidden_size=WIDTH, num_hidden_layers=LAYERS, num_attention_heads=4
+    ),
+    "opt": lambda: transformers.OPTConfig(
+        vocab_size=VOCAB,
+        hidden_size=WIDTH,
+        ffn_dim=48,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=4,
+        word_embed_proj_dim=WIDTH,
+    ),
     "olmo2": lambda: transformers.Olmo2Config(**_GROUPED, eos_token_id=1),
     "granite": lambda: transformers.GraniteConfig(
         **_GROUPED, residual_multiplier=0.3, embedding_multiplier=4.0, logits_scaling=3.0
@@ -56,8 +67,11 @@ def build(name, dtype=torch.float32, seed=0):
         if name == "hooked":
             from transformer_lens import HookedTransformer
 
+            # Rotary, as without a tokenizer its own cached generation misplaces learned positions.
             config = {"n_layers": LAYERS, "d_model": WIDTH, "d_head": 8, "n_ctx": 64, "d_vocab": VOCAB}
-            model = HookedTransformer(config | {"act_fn": "gelu", "dtype": dtype, "device": "cpu"})
+            model = HookedTransformer(
+                config | {"act_fn": "gelu", "positional_embedding_type": "rotary", "dtype": dtype, "device": "cpu"}
+            )
         else:
             config = _CONFIGS[name.split("-")[0]]()
             model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=dtype)

@@ -91,14 +91,13 @@ def test_a_sweep_of_text_equals_the_models_own_logits(lm, gender):
         close(swept.gap, [(logits := lm(prompt)[0, -1])[he] - logits[she] for prompt in PROMPTS], 1e-3)
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
 @torch.no_grad()
-def test_a_plain_padded_cache_needs_its_mask(lm, gender):
-    _, plain = lm.run_with_cache(PROMPTS, padding_side="right")
-    _, cache = ah.run_with_cache(lm, PROMPTS)
-    with refused("seems to hold pad tokens"):
-        ah.alignment(plain, gender)
-    close(ah.alignment(plain, gender, attention_mask=cache.frame.real), ah.alignment(cache, gender), 1e-4)
-    assert ah.displacement(cache, plain).max() < 1e-3
+def test_pads_are_told_from_ids_and_plain_caches_that_come_without_a_mask(lm, gender, side):
+    edit, tokens = ah.Steer(gender, 9.0).at(2, -1), lm.to_tokens(PROMPTS, padding_side=side)
+    close(ah.writes(ah.cache_stream(lm, tokens, edit)), ah.writes(ah.cache_stream(lm, PROMPTS, edit)), 1e-4)
+    _, plain = lm.run_with_cache(PROMPTS, padding_side=side)
+    close(ah.alignment(plain, gender), ah.alignment(ah.cache_stream(lm, PROMPTS), gender), 1e-4)
 
 
 def test_shaded_text_is_escaped(lm, gender):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from transformer_lens.utilities import Slice
 
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
-from anchor_adapters.passes import overriding, watch_passes
+from anchor_adapters.passes import only_on, overriding, watch_passes
 from anchor_adapters.stream import Model, Stream, slice_name
 
 
@@ -39,6 +40,13 @@ class StreamCache(ActivationCache):
     def __init__(self, cache_dict: dict[str, Tensor], model: Model, frame: Frame, has_batch_dim: bool = True) -> None:
         super().__init__(cache_dict, model, has_batch_dim)
         self.frame = frame
+
+    @staticmethod
+    def of_slices(leaving: dict[int, Tensor], arriving: dict[int, Tensor], model: Model, frame: Frame) -> "StreamCache":
+        """A cache of the stream alone. `arriving` has only the slices that an edit changed."""
+        entries = {slice_name(index): states for index, states in leaving.items()}
+        entries |= {f"blocks.{k}.hook_resid_pre": states for k, states in leaving.items() if k < model.cfg.n_layers}
+        return StreamCache(entries | {arriving_name(index): states for index, states in arriving.items()}, model, frame)
 
     @property
     def edited_slices(self) -> list[int]:
@@ -87,38 +95,40 @@ def watch_slices(model: Model, visit: Callable[[int, Tensor, Tensor], None]) -> 
     stream = Stream(model)
     arriving: dict[int, Tensor] = {}
 
-    def hooks_for(index: int) -> tuple[Callable[..., None], Callable[..., None]]:
-        def before(point: Any, args: tuple[Tensor]) -> None:
-            # Hooks may have been added since ours, and may work in place.
-            point._forward_hooks.move_to_end(last[index].id)
-            arriving[index] = args[0].clone() if len(point._forward_hooks) > 1 else args[0]
+    last: dict[int, Any] = {}
 
-        return before, lambda _, __, leaving: visit(index, arriving.pop(index), leaving)
+    def before(index: int, args: tuple[Tensor]) -> None:
+        # Hooks may have been added since ours, and may work in place.
+        hooks: Any = stream.point(index)._forward_hooks
+        hooks.move_to_end(last[index].id)
+        arriving[index] = args[0].clone() if len(hooks) > 1 else args[0]
+
+    def after(index: int, _: Any, leaving: Tensor) -> None:
+        visit(index, arriving.pop(index), leaving)
 
     with ExitStack() as stack:
-        last = {}
         for index in stream.slices:
-            before, after = hooks_for(index)
-            stack.enter_context(stream.point(index).register_forward_pre_hook(before))
-            last[index] = stack.enter_context(stream.point(index).register_forward_hook(after))
+            point = stream.point(index)
+            stack.enter_context(point.register_forward_pre_hook(only_on(point, partial(before, index))))
+            last[index] = stack.enter_context(point.register_forward_hook(only_on(point, partial(after, index))))
         yield
 
 
 def run_with_stream_cache(model: Model, run: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, StreamCache]:
     """Call a model's own `run_with_cache`, and add the frame and the arriving states to its result."""
     frames: list[Frame] = []
-    changed: dict[int, Tensor] = {}
+    changed: dict[str, Tensor] = {}
 
     def keep_if_changed(index: int, arriving: Tensor, leaving: Tensor) -> None:
         if not torch.equal(arriving, leaving):
-            changed[index] = arriving.detach().to(kwargs.get("device"))
+            changed.update({arriving_name(index): arriving, slice_name(index): leaving})
 
     with watch_passes(model, frames.append), watch_slices(model, keep_if_changed):
         output, cache = run(*args, **kwargs)
     entries, batched = getattr(cache, "cache_dict", cache), not kwargs.get("remove_batch_dim")
-    for index, states in changed.items():
-        states = Slice.unwrap(kwargs.get("pos_slice")).apply(states, dim=1)
-        entries[arriving_name(index)] = states if batched else states[0]
+    for name, states in changed.items():  # whatever names_filter says, or sums of writes would come out short
+        states = Slice.unwrap(kwargs.get("pos_slice")).apply(states.detach().to(kwargs.get("device")), dim=1)
+        entries[name] = states if batched else states[0]
     return output, StreamCache(entries, model, frames[-1], batched)
 
 

@@ -55,23 +55,13 @@ class CacheReader:
             )
         if attention_mask is not None:
             return Frame(real_tokens(attention_mask, states.shape[:2]).to(states.device), tokens)
-        if frame is None and self._looks_padded(tokens):
-            raise AnchorHooksError(
-                "This cache seems to hold pad tokens, and a plain cache doesn't record which. "
-                "Pass attention_mask=, or make it with ah.run_with_cache."
-            )
-        return frame or Frame(Frame.unpadded(states).real, tokens)
+        return frame or Frame(self._unpadded_part(tokens, states), tokens)
 
-    def _looks_padded(self, tokens: Tensor | None) -> bool:
+    def _unpadded_part(self, tokens: Tensor | None, states: Tensor) -> Bool[Tensor, "line column"]:
         pad, embedded = self.stream.special_token("pad"), self.entry("hook_embed")
-        if pad is None or (tokens is None and embedded is None):
-            return False
-        is_pad: Bool[Tensor, "line column"] = (
-            (embedded == self.stream.model.W_E[pad].to(embedded)).all(-1) if tokens is None else tokens == pad
-        )
-        if pad == self.stream.special_token("bos") and is_pad[:, 0].all():
-            is_pad = is_pad[:, 1:]
-        return len(is_pad) > 1 and is_pad.numel() > 0 and bool(is_pad[:, [0, -1]].any())
+        if tokens is None and embedded is not None and pad is not None:  # all that matters is which tokens are pads
+            tokens = torch.where((embedded == self.stream.model.W_E[pad].to(embedded)).all(-1), pad, -1)
+        return Frame.unpadded(states).real if tokens is None else self.stream.unpadded_part(tokens)
 
     def check_same_input(self, other: "CacheReader") -> None:
         ours, theirs = self.frame, other.frame

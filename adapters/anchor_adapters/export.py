@@ -35,13 +35,15 @@ def export(model: Model, folder: PathLike) -> None:
             "Only a TransformerBridge has a transformers model to export. An nGPT saves with model.save; in place of "
             "a HookedTransformer, ablate TransformerBridge.boot_transformers(name)."
         )
-    if has_hooks(Stream(model)) or model.original_model.training:
-        raise AnchorHooksError("Export a model in eval mode and without hooks: a folder holds only weights.")
+    if has_hooks(Stream(model)):
+        raise AnchorHooksError("Export a model without hooks on it: a folder holds only weights.")
     target = local_path(folder)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise AnchorHooksError(f"{target} already exists, and is left as it is. Export to a new folder.")
     plain, tokens = _plain_model(model), sample_tokens(model)
-    if not logits_agree(plain(tokens.cpu()).logits, model(tokens).cpu(), model.W_E.dtype):
+    with Stream(model).evaluating():
+        expected = model(tokens).cpu()
+    if not logits_agree(plain(tokens.cpu()).logits, expected, model.W_E.dtype):
         raise AnchorHooksError(
             f"{type(plain).__name__} can't hold this bridge's processed weights: its logits would differ. "
             "Export a bridge without compatibility mode."

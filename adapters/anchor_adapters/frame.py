@@ -46,6 +46,9 @@ class Frame:
     """The first column that this pass computes."""
     to_come: float = 0
     """How many more tokens later passes may add to each line."""
+    blind_spot: str | None = None
+    """Why positions can't be placed in this pass, if they can't."""
+    beam_search: bool = False
     part_of: tuple[slice, int] | None = None
     """For one batch of a larger input: which of its lines these are, and how many it has."""
 
@@ -63,7 +66,8 @@ class Frame:
 
     @cached_property
     def prompt_lengths(self) -> Int[Tensor, " line"]:
-        return self.real[:, : self.prompt_columns].sum(1)
+        still_to_read = max((self.prompt_columns or 0) - self.real.shape[1], 0)  # a prompt may come in chunks
+        return self.real[:, : self.prompt_columns].sum(1) + still_to_read
 
     @cached_property
     def is_padded(self) -> bool:

@@ -70,6 +70,10 @@ def real_tokens(attention_mask: Any, shape: Sequence[int]) -> Bool[Tensor, "line
     return mask.bool()
 
 
+def trailing_run(mask: Bool[Tensor, "line column"]) -> Bool[Tensor, "line column"]:
+    return mask.flip(1).cummin(1).values.flip(1)
+
+
 def _is_ragged(value: Any) -> bool:
     if not isinstance(value, list | tuple) or not all(np.ndim(line) == 1 for line in value):
         return False

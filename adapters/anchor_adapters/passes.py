@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformer_lens.utilities import get_attention_mask
 
-from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
 from anchor_adapters.inputs import is_text
 from anchor_adapters.stream import Model, Stream, is_bridge
@@ -30,9 +29,9 @@ def overriding(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[No
     attributes, earlier, active = vars(owner), vars(owner).get(name), True
 
     def replacement(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Bound through `self`, so that a deep copy made meanwhile runs its own weights.
+        # Bound through `self`, so that a deep copy made meanwhile is a plain model with its own weights.
         original = earlier if earlier is not None and self is owner else getattr(type(self), name).__get__(self)
-        return method(original, *args, **kwargs) if active else original(*args, **kwargs)
+        return method(original, *args, **kwargs) if active and self is owner else original(*args, **kwargs)
 
     attributes[name] = ours = MethodType(replacement, owner)
     try:
@@ -45,6 +44,11 @@ def overriding(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[No
                 attributes[name] = earlier
 
 
+def only_on(owner: Any, hook: Callable[..., Any]) -> Callable[..., Any]:
+    """A module hook that does nothing on a deep copy of `owner`, from which nobody could remove it."""
+    return lambda module, *arguments: hook(*arguments) if module is owner else None
+
+
 @contextmanager
 def watch_passes(model: Model, listener: Listener) -> Iterator[None]:
     """Call `listener` with the frame of each forward pass, before its first block runs."""
@@ -53,14 +57,16 @@ def watch_passes(model: Model, listener: Listener) -> Iterator[None]:
         if is_bridge(model):
             inner = model.original_model
             stack.enter_context(overriding(model, "forward", watcher.bridge_forward))
-            stack.enter_context(inner.register_forward_pre_hook(watcher.transformers_forward, with_kwargs=True))
+            stack.enter_context(
+                inner.register_forward_pre_hook(only_on(inner, watcher.transformers_forward), with_kwargs=True)
+            )
             if hasattr(inner, "generate"):
                 stack.enter_context(overriding(inner, "generate", watcher.generate))
         elif Stream(model).on_sphere:
             stack.enter_context(overriding(model, "forward", watcher.ngpt_forward))
         else:
             stack.enter_context(overriding(model, "forward", watcher.hooked_transformer_forward))
-            stack.enter_context(model.embed.register_forward_pre_hook(watcher.note_embedded))
+            stack.enter_context(model.embed.register_forward_pre_hook(only_on(model.embed, watcher.note_embedded)))
         stack.enter_context(overriding(model, "generate", watcher.generate))
         if hasattr(type(model), "generate_stream"):
             stack.enter_context(overriding(model, "generate_stream", watcher.generate_stream))
@@ -72,12 +78,19 @@ def _parameter_names(method: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(method).parameters)[1:]
 
 
+class _Generation(NamedTuple):
+    """A running `generate` call."""
+
+    new_tokens: float
+    prompt_columns: int | None
+    beam_search: bool
+
+
 class _Watcher:
     def __init__(self, model: Model, listener: Listener) -> None:
         self.model, self.listener = model, listener
         self.last: Frame | None = None
-        self.new_tokens: float | None = None
-        """The most that the running `generate` call may add, or None outside one."""
+        self.generation: _Generation | None = None
         self.text_mask: Tensor | None = None
         self.embedded: Tensor | None = None
 
@@ -102,16 +115,16 @@ class _Watcher:
         finally:
             self.text_mask = None
 
-    def transformers_forward(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def transformers_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tokens = args[0] if args else kwargs.get("input_ids")
         past, mask = kwargs.get("past_key_values"), kwargs.get("attention_mask")
         start = 0 if past is None else int(past.get_seq_length())
         frame = self._extend(tokens, kwargs.get("inputs_embeds"), self.text_mask if mask is None else mask, start)
         self._announce(frame, cached=past is not None or bool(kwargs.get("use_cache")))
 
-    def note_embedded(self, _: Any, args: tuple[Tensor, ...]) -> None:
+    def note_embedded(self, args: tuple[Tensor, ...]) -> None:
         """HookedTransformer's `generate` embeds tokens itself, and hands `forward` only their states."""
-        continues = self.embedded is not None and self.new_tokens is not None
+        continues = self.embedded is not None and self.generation is not None
         self.embedded = torch.cat([self.embedded, args[0]], dim=1) if continues else args[0]  # type: ignore[list-item]
 
     def hooked_transformer_forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -119,7 +132,7 @@ class _Watcher:
         states, mask, past = given["input"], given.get("attention_mask"), given.get("past_kv_cache")
         start = 0 if past is None else past[0].past_keys.shape[1]
         if given.get("start_at_layer") is not None:
-            embedded = self.embedded if self.new_tokens is not None else None
+            embedded = self.embedded if self.generation is not None else None
             tokens = given.get("tokens") if embedded is None else embedded[:, start:]
         else:
             options = {name: given[name] for name in ("prepend_bos", "padding_side") if name in given}
@@ -136,12 +149,21 @@ class _Watcher:
     @contextmanager
     def _generating(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
         count = kwargs.get("max_new_tokens", args[1] if len(args) > 1 else None)
-        outer, self.last, self.embedded = self.new_tokens, None, None
-        self.new_tokens = count if isinstance(count, int) else math.inf
+        prompt = (
+            args[0]
+            if args
+            else next((kwargs[name] for name in ("input", "inputs", "input_ids") if name in kwargs), None)
+        )
+        outer, self.last, self.embedded = self.generation, None, None
+        self.generation = _Generation(
+            new_tokens=count if isinstance(count, int) else math.inf,
+            prompt_columns=prompt.shape[1] if isinstance(prompt, Tensor) and prompt.ndim > 1 else None,
+            beam_search=(kwargs.get("num_beams") or 1) > 1,
+        )
         try:
             yield
         finally:
-            self.new_tokens = outer
+            self.generation = outer
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(_parameter_names(type(self.model).forward), args, strict=False)) | kwargs
@@ -165,25 +187,26 @@ class _Watcher:
         """The frame of a pass that adds `tokens` (or, without them, `states`) to `start` cached columns."""
         new = states if tokens is None else tokens
         shape = (len(new), start + new.shape[1])
-        if mask is None:
-            mask = torch.ones(shape, dtype=torch.bool)
-        if not isinstance(mask, Tensor) or mask.shape != shape:
-            raise AnchorHooksError(f"To place positions, attention_mask must be a 0/1 tensor of shape {list(shape)}.")
+        blind_spot = None
+        if mask is None and tokens is not None and not start and self.generation is None:
+            mask = Stream(self.model).unpadded_part(tokens)
+        elif mask is not None and getattr(mask, "shape", None) != shape:
+            mask, blind_spot = None, f"its attention mask is not of shape {list(shape)}, as under a static KV cache"
         if start and tokens is not None:
             earlier = None if self.last is None else self.last.tokens
             known = earlier is not None and len(earlier) == len(tokens) and earlier.shape[1] >= start
             tokens = torch.cat([earlier[:, :start], tokens], dim=1) if known else None  # type: ignore[index]
-        return Frame(mask.to(new.device, torch.bool), tokens, start=start)
+        real = torch.ones(shape, dtype=torch.bool, device=new.device) if mask is None else mask.to(new.device).bool()
+        return Frame(real, tokens, start=start, blind_spot=blind_spot)
 
     def _announce(self, frame: Frame, cached: bool) -> None:
-        columns = frame.real.shape[1]
-        if self.last is not None and (frame.start or self.new_tokens is not None):
-            prompt = self.last.prompt_columns or self.last.real.shape[1]
+        columns, so_far = frame.real.shape[1], self.last and self.last.prompt_columns
+        if self.generation is None:
+            # In a loop of the user's own, one token on top of a KV cache is generated, and more are further prompt.
+            prompt = so_far if so_far and 0 < frame.start == columns - 1 else columns
+            self.last = replace(frame, prompt_columns=prompt, to_come=math.inf if cached else 0)
         else:
-            prompt = frame.start or columns  # a cache that was filled before we watched counts as the prompt
-        if self.new_tokens is None:
-            to_come = math.inf if cached else 0
-        else:
-            to_come = max(self.new_tokens - 1 - (columns - prompt), 0)  # the last new token is never fed back
-        self.last = replace(frame, prompt_columns=prompt, to_come=to_come)
+            prompt = self.generation.prompt_columns or so_far or columns
+            to_come = max(self.generation.new_tokens - 1 - (columns - prompt), 0)  # the last token is never fed back
+            self.last = replace(frame, prompt_columns=prompt, to_come=to_come, beam_search=self.generation.beam_search)
         self.listener(self.last)

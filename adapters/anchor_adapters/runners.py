@@ -26,13 +26,16 @@ _HOOKING = threading.RLock()  # hooks belong to the whole model, so only one thr
 
 
 def has_hooks(stream: Stream) -> bool:
-    return any(is_hooked(module) for module in stream.model.modules() if isinstance(module, HookPoint))
+    points = (module for module in stream.model.modules() if isinstance(module, HookPoint) and is_hooked(module))
+    hooks = (hook for point in points for hook in (*point._forward_hooks.values(), *point._forward_pre_hooks.values()))
+    return any(not hook.__module__.startswith("transformer_lens.model_bridge") for hook in hooks)  # OPT's has its own
 
 
 class Runner:
     """Runs the first `columns` of a frame through any model's own forward pass. States are `[line, column, d]`."""
 
     rows: Int[Tensor, "line column"] | None = None
+    first_read = 0
 
     def __init__(self, stream: Stream, frame: Frame, columns: int) -> None:
         self.stream, self.frame, self.columns = stream, frame, columns
@@ -111,6 +114,7 @@ class PackedRunner(Runner):
         super().__init__(stream, frame, columns)
         assert frame.tokens is not None
         self.context = SharedPrefixes(stream.model.architecture, frame.tokens[:, :columns], stream.model.cfg.dtype)
+        self.first_read = first_read
         self.last_context = self.context.from_column(first_read)
         self.rows, self.tokens = self.context.rows, self.arrange(frame.tokens)
 

@@ -1,16 +1,18 @@
 """A model's residual stream, described the same way for the nGPT, a bridge and a HookedTransformer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 
 from anchor_adapters.errors import AnchorHooksError, brief, is_whole
 from anchor_adapters.frame import Frame, LineLayout
-from anchor_adapters.inputs import is_text, real_tokens, token_batch, token_ids
+from anchor_adapters.inputs import is_text, real_tokens, token_batch, token_ids, trailing_run
 
 Model = Any
 """The nGPT, a TransformerBridge or a HookedTransformer. They share no base class."""
@@ -81,11 +83,13 @@ class Stream:
 
     def tokenize(self, inputs: Any, attention_mask: Any = None) -> Frame:
         """Text or ids as one batch. Lines of different lengths are padded on the right."""
-        if is_text(inputs):
+        if was_text := is_text(inputs):
             inputs = [self._encode(line) for line in ([inputs] if isinstance(inputs, str) else inputs)]
         tokens, real = token_batch(inputs, self.model.cfg.d_vocab, self.special_token("pad") or 0)
         if attention_mask is not None:
             real = real_tokens(attention_mask, tokens.shape)
+        elif not was_text and real.all():
+            real = self.unpadded_part(tokens)
         frame = Frame(real.to(self.device), tokens.to(self.device))
         if not frame.lengths.all():
             raise AnchorHooksError(
@@ -96,6 +100,35 @@ class Stream:
                 f"A line has {longest} tokens, and this model takes {self.model.cfg.n_ctx}. Split it."
             )
         return frame
+
+    def unpadded_part(self, tokens: Int[Tensor, "line column"]) -> Bool[Tensor, "line column"]:
+        """The real tokens of ids that come without a mask, as from a language model's `to_tokens`.
+
+        Pads are runs of the pad token at a line's ends, short of a BOS token that is the same token. The nGPT attends
+        to its pad token like any other.
+        """
+        pad = self.special_token("pad")
+        if pad is None or self.on_sphere:
+            return torch.ones_like(tokens, dtype=torch.bool)
+        leading, trailing = (tokens == pad).cummin(1).values, trailing_run(tokens == pad)
+        if pad == self.special_token("bos") and (self.model.cfg.default_prepend_bos or leading[:, 0].all()):
+            leading = leading & leading.roll(-1, 1)
+        if (trailing.sum(1) == 1).all():  # no line is short, so these are end-of-text tokens
+            trailing = torch.zeros_like(trailing)
+        real = ~(leading | trailing)
+        return real | ~real.any(1, keepdim=True)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Turn dropout off for a while."""
+        was_training = self.model.training
+        if was_training:
+            self.model.eval()
+        try:
+            yield
+        finally:
+            if was_training:
+                self.model.train()
 
     def _encode(self, text: str, **options: Any) -> list[int]:
         if self.model.tokenizer is None:

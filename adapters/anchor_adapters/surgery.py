@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from types import FunctionType
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +56,8 @@ def _writers(model: Model) -> Iterator[tuple[Tensor, int]]:
             layers.append((block.attn.o if is_bridge(model) else block.attn, "O"))
             if not model.cfg.attn_only:
                 layers.append((block.mlp.out if is_bridge(model) else block.mlp, "out"))
+            if getattr(block._modules.get("mlp"), "_processed_W_out", None) is not None:
+                yield block.mlp._processed_W_out, 0  # TransformerLens 3's compatibility mode runs from this copy
         for layer, suffix in layers:
             if is_bridge(model):
                 layer = layer.original_component
@@ -79,6 +82,9 @@ def _untied_copy(model: Model) -> Model:
     attributes = [value for module in modules for value in vars(module).values() if isinstance(value, Tensor)]
     twin = copy.deepcopy(model, {id(view): view.detach().clone() for view in attributes if not view.is_leaf})
     if is_bridge(twin):
+        for layer in twin.original_model.modules():
+            if isinstance(layer, nn.Linear) and isinstance(vars(layer).get("forward"), FunctionType):
+                del layer.forward  # Falcon's bridge patches in a closure, which would still read the original's weights
         head = twin.unembed.original_component
         head.weight = nn.Parameter(head.weight.clone(), head.weight.requires_grad)
         twin.original_model.config.tie_word_embeddings = False

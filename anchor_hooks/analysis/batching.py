@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 from anchor_adapters import cpu
-from anchor_adapters.errors import whole_number
+from anchor_adapters.errors import AnchorHooksError, whole_number
 from anchor_adapters.frame import Frame
 from anchor_adapters.runners import PackedRunner, Runner, has_hooks
 from anchor_adapters.stream import Stream
@@ -40,7 +40,10 @@ class Batch:
 
     def edited(self, plan: Plan) -> Trace:
         if plan.stream.model is not self.stream.model:
-            other = Batch(plan.stream, self.frame, self.read, self.hooked or has_hooks(plan.stream)).clean()
+            if self.hooked:
+                raise AnchorHooksError("This model has hooks on it, which the other model in the sweep would lack.")
+            with plan.stream.evaluating():
+                other = Batch(plan.stream, self.frame, self.read, has_hooks(plan.stream)).clean()
             return Trace(other.runner, other.arriving, other.leaving, self.clean())
         clean = self.clean(packed=self._can_pack(plan))
         edit = plan.for_pass(self.frame, clean.runner.arrange)
@@ -91,6 +94,6 @@ def in_batches(
     at_once = 1 if threads == 1 else 4 * threads  # few enough that waiting results take little memory
     for first in range(0, len(starts), at_once):
         some = starts[first : first + at_once]
-        with cpu.workers(min(threads, len(some))) as pool_map:
+        with stream.evaluating(), cpu.workers(min(threads, len(some))) as pool_map:
             results = list(pool_map(run, some))
         yield from results

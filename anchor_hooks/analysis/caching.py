@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anchor_adapters.cache import StreamCache, arriving_name
-from anchor_adapters.stream import Model, Stream, slice_name
+from anchor_adapters.cache import StreamCache
+from anchor_adapters.stream import Model, Stream
 from anchor_hooks.analysis.batching import Batch, in_batches
 from anchor_hooks.hooks.edit import Edit, as_edit
 
@@ -35,7 +35,8 @@ def cache_stream(
     plan = as_edit(edit).plan(model)
     frame = plan.stream.tokenize(tokens, attention_mask)
     plan.check(frame)
-    entries: dict[str, Tensor] = {}
+    after: dict[int, Tensor] = {}
+    before: dict[int, Tensor] = {}
 
     def work(batch: Batch) -> tuple[slice, list[tuple[Tensor, Tensor | None]]]:
         trace = batch.edited(plan)
@@ -46,12 +47,12 @@ def cache_stream(
 
     for lines, by_slice in in_batches(work, plan.stream, frame, batch_size, tokenwise=plan.tokenwise):
         for index, (leaving, arriving) in enumerate(by_slice):
-            after, before, where = slice_name(index), arriving_name(index), (lines, slice(leaving.shape[1]))
-            if after not in entries:
-                entries[after] = leaving.new_zeros(*frame.real.shape, plan.stream.width)
-            if arriving is not None and before not in entries:
-                entries[before] = entries[after].clone()  # the edit left this slice alone in earlier batches
-            entries[after][where] = leaving
-            if before in entries:
-                entries[before][where] = leaving if arriving is None else arriving
-    return StreamCache(entries, model, frame)
+            where = lines, slice(leaving.shape[1])
+            if index not in after:
+                after[index] = leaving.new_zeros(*frame.real.shape, plan.stream.width)
+            if arriving is not None and index not in before:
+                before[index] = after[index].clone()  # the edit left this slice alone in earlier batches
+            after[index][where] = leaving
+            if index in before:
+                before[index][where] = leaving if arriving is None else arriving
+    return StreamCache.of_slices(after, before, model, frame)

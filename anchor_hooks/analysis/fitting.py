@@ -15,6 +15,8 @@ from anchor_hooks.subspaces.fitter import Fitter, label_array
 from anchor_hooks.subspaces.origin import Origin
 from anchor_hooks.subspaces.subspace import Subspace
 
+_IGNORED = -100
+
 
 class StreamFit(dict[int, Fitter]):
     """A Fitter for each slice. Each fit gives a dict of subspaces, which any edit takes. Add two to merge them."""
@@ -50,11 +52,12 @@ def fit(
     """Gather the moments of the selected states. Pads never count, and a leading BOS token only if asked.
 
     Give either `labels`, one for each line, or `token_labels`, shaped like the tokens. Either may have one more axis,
-    for several quantities. `Fitter` says which labels are classes.
+    for several quantities. `Fitter` says which labels are classes. The class -100 is left out, as in PyTorch's losses.
     """
     stream = Stream(model)
     frame = stream.tokenize(tokens, attention_mask)
-    selected, per_token = _selected(stream, frame, positions, include_bos), _per_token(labels, token_labels, frame)
+    per_token = _per_token(labels, token_labels, frame)
+    selected = _selected(stream, frame, positions, include_bos, per_token)
     origin, indices = Origin.of(model), resolve_slices(parse_slices(slices), stream)
     fitters = StreamFit({index: Fitter(origin) for index in indices})
 
@@ -70,21 +73,34 @@ def fit(
     return fitters
 
 
-def fit_contrast(model: Model, positive: Any, negative: Any, *, positions: Any = -1, **options: Any) -> StreamFit:
+def fit_contrast(
+    model: Model,
+    positive: Any,
+    negative: Any,
+    *,
+    positions: Any = -1,
+    attention_masks: Any = (None, None),
+    **options: Any,
+) -> StreamFit:
     """`fit` on two sets of prompts, by default at their last tokens. Directions point toward `positive`."""
-    sides = (
-        fit(model, prompts, np.full(len(Stream(model).tokenize(prompts).real), label), positions=positions, **options)
-        for prompts, label in ((positive, True), (negative, False))
-    )
-    return next(sides) + next(sides)
+    if "attention_mask" in options or len(attention_masks) != 2:
+        raise AnchorHooksError("Each side has its own mask. Pass attention_masks=(positive's, negative's).")
+    fits = []
+    for prompts, mask, label in zip((positive, negative), attention_masks, (True, False), strict=True):
+        frame = Stream(model).tokenize(prompts, mask)
+        labels = np.full(len(frame.real), label)
+        fits.append(fit(model, frame.tokens, labels, positions=positions, attention_mask=frame.real, **options))
+    return fits[0] + fits[1]
 
 
-def _selected(stream: Stream, frame: Frame, positions: Any, include_bos: bool) -> torch.Tensor:
+def _selected(stream: Stream, frame: Frame, positions: Any, include_bos: bool, labels: np.ndarray) -> torch.Tensor:
     chosen = Positions.of(slice(None) if positions is None else positions)
     chosen.check(stream, frame)
     selected = chosen.mask(stream, frame)
     if not include_bos and (bos := stream.special_token("bos")) is not None:
         selected = selected & ~((frame.position == 0) & (frame.tokens == bos))
+    if labels.dtype.kind == "i" and labels.ndim == 2:
+        selected = selected & torch.from_numpy(labels != _IGNORED).to(selected.device)
     if not selected.any():
         raise AnchorHooksError("No token is selected for the fit. A leading BOS token needs include_bos=True.")
     return selected

@@ -1,7 +1,7 @@
 """Analyses of a cache, as labelled arrays.
 
 Positions count real tokens, and are NaN past the end of a short line. A cache from a language model's own
-`run_with_cache` doesn't know its pads, so for a padded one pass `attention_mask`.
+`run_with_cache` doesn't record its mask, so pads are told from its tokens unless you pass `attention_mask`.
 """
 
 from dataclasses import replace
@@ -12,6 +12,7 @@ import torch
 import xarray as xr
 
 from anchor_adapters.errors import AnchorHooksError, real_number
+from anchor_adapters.inputs import as_tensor
 from anchor_hooks.analysis import metrics
 from anchor_hooks.analysis.labelling import coordinates, labelled, measured
 from anchor_hooks.analysis.trace import Trace, answer_position
@@ -72,6 +73,8 @@ def write_bound(
     arrive there follow from edited ones.
     """
     trace = Trace.of(clean, None, attention_mask)
+    if getattr(clean, "edited_slices", None):
+        raise AnchorHooksError("The bound comes from a clean cache, and this one was made under an edit.")
     planned = _planned(trace, edit)
     with torch.no_grad():
         leaving = {index: planned.edit(index, trace.stored(index)) for index in {*trace.slices, *planned.actions}}
@@ -126,10 +129,13 @@ def _planned(trace: Trace, edit: Edit | None) -> Pass:
 
 
 def _select_lines(values: xr.DataArray, lines: Any) -> xr.DataArray:
+    given = lines if isinstance(lines, slice) else as_tensor("lines", lines).cpu().numpy().reshape(-1)
+    if not isinstance(given, slice) and given.dtype != bool and len(set(given)) < len(given):
+        raise AnchorHooksError("lines repeats an index. If it is a mask of 0s and 1s, make it boolean.")
     try:
-        chosen = values.isel(line=lines if isinstance(lines, slice) else np.atleast_1d(lines))
+        chosen = values.isel(line=given)
         if chosen.sizes["line"]:
             return chosen
-    except IndexError as error:
+    except (IndexError, TypeError) as error:
         raise AnchorHooksError(f"lines doesn't fit the cache's {values.sizes['line']} lines: {error}") from error
     raise AnchorHooksError("lines selects no line.")

@@ -39,6 +39,11 @@ class Metric:
     reads: Any = EVERYWHERE
     units: str | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dims", (self.dims,) if isinstance(self.dims, str) else tuple(self.dims))
+        if "position" in self.dims[1:]:
+            raise AnchorHooksError(f"position must come first among a metric's dims, not as in {self.dims}.")
+
 
 def response(answers: Any, position: Any = None) -> Metric:
     """The probability of the answer."""

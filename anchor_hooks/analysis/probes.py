@@ -125,7 +125,9 @@ def _out_of_fold(x: Tensor, y: Tensor, solvers: list[_Solver], penalty: float) -
 
 
 def _labelled_targets(targets: Any, lines: int) -> xr.DataArray:
-    if not isinstance(targets, xr.DataArray):
+    if isinstance(targets, xr.DataArray):
+        targets = targets.reset_coords(drop=True).transpose("line", "target", ..., "channel", missing_dims="ignore")
+    else:
         names = {"target": list(targets)} if isinstance(targets, Mapping) else {}
         values = label_array(list(map(label_array, targets.values()))).swapaxes(0, 1) if names else label_array(targets)
         dims = ("line", "target", "channel") if names or values.ndim > 2 else ("line", "channel")

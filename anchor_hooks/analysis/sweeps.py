@@ -120,7 +120,8 @@ class _Table:
                 bar.update(len(part.real))
 
     def arrays(self, axes: dict[str, list[Any]]) -> Iterable[xr.DataArray]:
-        coords = self.coords | {name: (name, labels) for name, labels in axes.items()}
+        coords = {name: coord for name, coord in self.coords.items() if coord[0] not in axes}
+        coords |= {name: (name, labels) for name, labels in axes.items()}
         for key, values in self.values.items():
             shaped = values.reshape(*map(len, axes.values()), *values.shape[2:])
             array = labelled(key, self.metrics[key], shaped, coords, list(axes))
@@ -161,7 +162,7 @@ def _inputs(tokens: Any, metrics: Any, mask: Any, axes: Iterable[str], shape: tu
     else:
         tables = [_Table(name, tokens[name], (mask or {}).get(name), metrics[name], shape) for name in tokens]
     dims = {dim for table in tables for metric in table.metrics.values() for dim in metric.dims}
-    names = [*axes, *dims, *(name for table in tables for name in (table.name, *table.metrics))]
+    names = ["role", *axes, *dims, *(name for table in tables for name in (table.name, *table.metrics))]
     if clashes := [name for name in names if names.count(name) > 1]:
         raise AnchorHooksError(f"{clashes[0]!r} names two things among the metrics, inputs and dimensions. Rename one.")
     return tables
@@ -179,6 +180,9 @@ def _one_at_a_time(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _by_label(name: str, given: Any, label: Callable[[Any], Any]) -> dict[Any, Any]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise AnchorHooksError(f"{name} must be a list or a dict of values, not {brief(given)}.")
     items = list(given.items()) if isinstance(given, Mapping) else [(label(value), value) for value in given]
     items = [(key if isinstance(key, str | numbers.Real) else str(key), value) for key, value in items]
     if not items:

@@ -86,7 +86,10 @@ class Trace:
     def column(self, position: Any = None) -> Int[Tensor, " line"]:
         positions = answer_position(self.stream, position)
         if positions not in self._columns:
-            self._columns[positions] = positions.column(self.stream, self.frame)
+            column = positions.column(self.stream, self.frame)
+            if column.min() < self.runner.first_read or column.max() >= self.runner.columns:
+                raise AnchorHooksError(f"A metric looks at position {positions}, but its `reads` names another.")
+            self._columns[positions] = column
         return self._columns[positions]
 
     def states(self, slice: int, arriving: bool = False) -> Float[Tensor, "line column d_model"]:

@@ -29,10 +29,11 @@ def ablate(model: Model, subspace: Subspace) -> Model:
         twin.cfg.model_name = f"{model.cfg.model_name} (ablated)"
         twin.provenance["ablated"] = [*twin.provenance.get("ablated", []), repr(subspace)]
         return twin
-    if has_hooks(stream) or model.training:
-        raise AnchorHooksError("Ablate a model in eval mode and without hooks, so that the result can be checked.")
-    twin = rewritten(model, remove)
-    _verify(model, twin, subspace)
+    if has_hooks(stream):
+        raise AnchorHooksError("Ablate a model without hooks on it, so that the result can be checked.")
+    with stream.evaluating():
+        twin = rewritten(model, remove)
+        _verify(model, twin, subspace)
     return twin
 
 
@@ -69,8 +70,8 @@ def _verify(model: Model, twin: Model, subspace: Subspace) -> None:
     carried = max(float(subspace.alignment(recording.states(index)).abs().max()) for index in recording.stream.slices)
     if not carried <= max(1e-4, 2 * torch.finfo(dtype).eps):
         raise AnchorHooksError(
-            f"With its writing weights ablated, this model's stream still has an alignment of {carried:.2g}: its "
-            "architecture rescales the stream or writes to it in other ways. Use ah.Project instead."
+            f"With its writing weights ablated, this model's stream still has an alignment of {carried:.2g}. "
+            "Something else rescales the stream or writes to it. Use ah.Project instead."
         )
     if not logits_agree(logits, model.run_with_hooks(tokens, fwd_hooks=ablation_hooks(model, subspace)), dtype):
         raise AnchorHooksError("The ablated weights don't give the same logits as their hook form. Use ah.Project.")

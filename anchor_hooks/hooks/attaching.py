@@ -1,7 +1,9 @@
 """The two ways to put an edit on a model."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,24 +14,25 @@ from anchor_adapters.cache import giving_stream_caches
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
 from anchor_adapters.inputs import as_tensor, real_tokens
-from anchor_adapters.passes import watch_passes
+from anchor_adapters.passes import only_on, watch_passes
 from anchor_adapters.stream import Model
 from anchor_hooks.hooks.plan import Pass, Plan
 
 
 @contextmanager
 def applied(plan: Plan) -> Iterator[Model]:
-    model, current, shape = plan.stream.model, Pass({}, False), torch.Size()
+    model, current = plan.stream.model, Pass({}, False)
+    last: Frame | None = None
 
     def begin(frame: Frame) -> None:
-        nonlocal current, shape
-        if frame.prompt_columns == frame.real.shape[1]:
-            plan.check(frame)
-        current, shape = plan.for_pass(frame), frame.real[:, frame.start :].shape
+        nonlocal current, last
+        if frame.start < (frame.prompt_columns or 0) <= frame.real.shape[1]:
+            plan.check(frame, past_was_edited=last is not None)
+        current, last = plan.for_pass(frame), frame
 
-    def hook(index: int, _: Any, __: Any, states: Tensor) -> Tensor:
-        if states.shape[:2] != shape:  # someone called a block directly
-            begin(Frame(Frame.unpadded(states).real, prompt_columns=states.shape[1]))
+    def hook(index: int, _: Any, states: Tensor) -> Tensor:
+        if last is None or states.shape[:2] != (len(last.real), last.real.shape[1] - last.start):
+            begin(Frame(Frame.unpadded(states).real, prompt_columns=states.shape[1]))  # a block was called directly
         return current.edit(index, states)
 
     with ExitStack() as stack:
@@ -37,8 +40,11 @@ def applied(plan: Plan) -> Iterator[Model]:
         stack.enter_context(giving_stream_caches(model))
         for index in plan.slices:
             # As PyTorch hooks, which `reset_hooks` leaves alone: the edit lasts exactly as long as the block.
-            stack.enter_context(plan.stream.point(index).register_forward_hook(partial(hook, index)))
+            point = plan.stream.point(index)
+            stack.enter_context(point.register_forward_hook(only_on(point, partial(hook, index))))
         yield model
+    if last is not None and last.to_come == math.inf:  # only now is it known how far the passes went
+        plan.check(replace(last, to_come=0))
 
 
 def fwd_hooks(plan: Plan, attention_mask: Any, tokens: Any) -> list[tuple[str, Callable[..., Tensor]]]:

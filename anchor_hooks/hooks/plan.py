@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
+from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
 from anchor_adapters.stream import Stream
 from anchor_hooks.hooks.positions import Mask
@@ -31,10 +32,14 @@ class Plan:
         self.tokenwise = all(operator.tokenwise for operator in operators)
         self.positional = any(operator.positions is not None for operator in operators)
 
-    def check(self, frame: Frame) -> None:
-        for operator, _ in self.steps:
-            if operator.positions is not None:
-                operator.positions.check(self.stream, frame)
+    def check(self, frame: Frame, past_was_edited: bool = True) -> None:
+        for positions in (operator.positions for operator, _ in self.steps if operator.positions is not None):
+            positions.check(self.stream, frame)
+            if frame.start and not past_was_edited and positions.mask(self.stream, frame)[:, : frame.start].any():
+                raise AnchorHooksError(
+                    f"The positions {positions} reach into a KV cache that was filled without this edit. "
+                    "Fill it inside `applied`, or select later positions."
+                )
 
     def for_pass(self, frame: Frame, arrange: Callable[[Mask], Mask] | None = None) -> "Pass":
         """`arrange` lays a mask out as the states are, if they are not simply the frame's new columns."""

@@ -155,6 +155,9 @@ def _role(name: str, stream: Stream) -> int:
 
 
 def _select(term: Term, stream: Stream, frame: Frame) -> Mask:
+    if frame.blind_spot:
+        raise AnchorHooksError(f"Can't place positions in this pass: {frame.blind_spot}. Edit every position instead.")
+
     def absolute(index: int) -> Any:
         return index if index >= 0 else frame.prompt_lengths[:, None] + index
 

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from anchor_adapters.cache import StreamCache, arriving_name, watch_slices
+from anchor_adapters.cache import StreamCache, watch_slices
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
+from anchor_adapters.inputs import trailing_run
 from anchor_adapters.passes import watch_passes
-from anchor_adapters.stream import Model, Stream, slice_name
+from anchor_adapters.stream import Model, Stream
 
 
 class Recording:
@@ -26,7 +28,17 @@ class Recording:
     def frame(self) -> Frame:
         if self._frame is None:
             raise AnchorHooksError("Nothing was recorded. Run the model inside the `with ah.record(model)` block.")
-        return self._frame
+        if self._frame.beam_search:
+            raise AnchorHooksError(
+                "Beam search reorders its lines at every step. Record a pass over its result instead."
+            )
+        if self._frame.tokens is None:
+            return self._frame
+        # A line that ends early is filled out with end-of-text or pad tokens.
+        fillers = [token for token in map(self.stream.special_token, ("eos", "pad")) if token is not None]
+        is_filler = torch.isin(self._frame.tokens, self._frame.tokens.new_tensor(fillers))
+        is_filler[:, : self._frame.prompt_columns] = False
+        return replace(self._frame, real=self._frame.real & ~trailing_run(is_filler))
 
     def states(self, index: int, arriving: bool = False) -> Float[Tensor, "line column d_model"]:
         """The states that left a slice, or those that arrived at it."""
@@ -38,12 +50,10 @@ class Recording:
     @property
     def cache(self) -> StreamCache:
         """The recording as a cache, for `ah.writes` and the other analyses."""
-        entries = {}
-        for index in self._steps:
-            entries[slice_name(index)] = leaving = self.states(index).detach()
-            if not torch.equal(arriving := self.states(index, arriving=True).detach(), leaving):
-                entries[arriving_name(index)] = arriving
-        return StreamCache(entries, self.stream.model, self.frame)
+        leaving = {index: self.states(index).detach() for index in self._steps}
+        arriving = {index: self.states(index, arriving=True).detach() for index in self._steps}
+        changed = {index: states for index, states in arriving.items() if not torch.equal(states, leaving[index])}
+        return StreamCache.of_slices(leaving, changed, self.stream.model, self.frame)
 
     def _begin(self, frame: Frame) -> None:
         self._frame = frame
@@ -51,8 +61,8 @@ class Recording:
             self._steps = {}
 
     def _visit(self, index: int, arriving: Tensor, leaving: Tensor) -> None:
-        steps = self._steps.setdefault(index, [])
-        steps[:] = [step for step in steps if step[0] < self.frame.start] + [(self.frame.start, arriving, leaving)]
+        steps, start = self._steps.setdefault(index, []), self._frame.start if self._frame else 0
+        steps[:] = [step for step in steps if step[0] < start] + [(start, arriving, leaving)]
 
 
 @contextmanager

@@ -6,13 +6,20 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from anchor_adapters.errors import AnchorHooksError
 from anchor_hooks.plot.canvas import GUIDE, SERIES, canvas, literal, other_dims, quantity, require_dims
 
 
-def damage_cloud(damage: xr.DataArray, against: xr.DataArray, ax: Axes | None = None, *, colors: Any = None) -> Axes:
-    """Damage against a dose or an alignment, each as the mean over any dimensions but the last of `against`."""
-    require_dims(against)
+def damage_cloud(damage: xr.DataArray, against: Any, ax: Axes | None = None, *, colors: Any = None) -> Axes:
+    """Damage against a dose or an alignment, each as the mean over any dimensions but the last of `against`.
+
+    `against` may be a plain array with a value for each line. `colors` is in its order.
+    """
+    against = against if isinstance(against, xr.DataArray) else xr.DataArray(np.asarray(against), dims="line")
     require_dims(damage, point := str(against.dims[-1]))
+    if damage.sizes[point] != against.sizes[point]:
+        raise AnchorHooksError(f"There are {damage.sizes[point]} values to plot against {against.sizes[point]}.")
+    against, damage = xr.align(against, damage, join="left")
     ax = canvas(ax, quantity(against), quantity(damage))
     x, y = (each.mean(other_dims(each, point)).values for each in (against, damage))
     _scatter(ax, x, y, colors)

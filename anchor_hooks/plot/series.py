@@ -18,7 +18,7 @@ def curves(
 
     `reference` is one more curve, drawn dashed.
     """
-    require_dims(values)
+    require_dims(values, *[x] * (x not in getattr(values, "coords", ())))
     along = values[x]
     ax = canvas(ax, quantity(along), quantity(values))
     for label, series, color in _series(values, by):

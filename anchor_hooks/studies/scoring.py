@@ -59,7 +59,7 @@ class Scorer:
         metrics = {
             "response": ah.metrics.response(LINES.answer_tokens),
             "prediction": ah.metrics.prediction(),
-            "off_vocabulary_mass": lambda trace: trace.log_probs().cpu()[:, is_syntax].exp().sum(1),
+            "off_vocabulary_mass": ah.Metric(lambda trace: trace.log_probs().cpu()[:, is_syntax].exp().sum(1)),
             "displacement": ah.metrics.displacement(position="="),
             "prompt_write_sum": ah.metrics.write_sum("="),
             "write": ah.metrics.writes(),

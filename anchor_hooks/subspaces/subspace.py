@@ -134,7 +134,7 @@ class Subspace:
         if isinstance(scale, Tensor):
             coefficients, scale = coefficients * scale, 1.0
         if self.rank == 1:
-            return states.addcmul(coefficients, basis, value=scale)
+            return states.addcmul(coefficients, basis[0], value=scale)
         return states.add(coefficients @ basis, alpha=scale)
 
     def alignment(self, states: States) -> PerState:

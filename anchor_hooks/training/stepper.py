@@ -58,7 +58,7 @@ class Stepper:
     def running(self, compile: bool) -> Iterator[None]:
         """Set up threads and kernels for `step`, and put the thread count back afterwards."""
         count = min(cpu.worker_count(), self.shards)
-        with _ONE_RUN_AT_A_TIME, torch.inference_mode(False), torch.enable_grad(), cpu.workers(count, 1) as pool_map:
+        with _ONE_RUN_AT_A_TIME, torch.enable_grad(), cpu.workers(count, 1) as pool_map:
             self._map = map
             if compile:
                 self._compile()

@@ -43,7 +43,7 @@ def train(
     recipe, seed = _as_recipe(recipe), whole_number("seed", seed, 0, MAX_SEED)
     device = _usable(device)
     files = None if out is None else RunFiles(out, recipe, seed)
-    with files.locked() if files else nullcontext():
+    with files.locked() if files else nullcontext(), torch.inference_mode(False):
         if files and (finished := files.finished()):
             return finished.to(device)
         model = NGPT.untrained(recipe.architecture, VOCABULARY, seed).to(device)
@@ -79,6 +79,9 @@ def train_many(
 
     Each gives the weights that `train` would. On a cluster, `out` must be a folder that the workers share.
     """
+    runs = list(runs)
+    if not all(isinstance(run, tuple | list) and len(run) == 2 for run in runs):
+        raise AnchorHooksError(f"runs must be (recipe, seed) pairs, as in [('lam0', 0)], not {brief(runs)}.")
     pairs = [(_as_recipe(recipe), whole_number("seed", seed, 0, MAX_SEED)) for recipe, seed in runs]
     names = [f"{recipe.name}-s{seed}" for recipe, seed in pairs]
     if not names or len(set(names)) < len(names):

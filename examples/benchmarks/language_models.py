@@ -108,6 +108,4 @@ def sweep():
 
 torch.testing.assert_close(sweep(), loop(), atol=1e-3, rtol=0)
 looped, swept = map(statistics.median, zip(*[(seconds(loop), seconds(sweep)) for _ in range(7)], strict=True))
-print(
-    f"\nSeven one-slice edits, 16 × 16 tokens: {looped:.2f} s in a loop, {swept:.2f} s swept, {looped / swept:.1f}×."
-)
+print(f"\nSeven one-slice edits, 16 × 16 tokens: {looped:.2f} s in a loop, {swept:.2f} s swept, {looped / swept:.1f}×.")

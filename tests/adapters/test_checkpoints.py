@@ -127,6 +127,8 @@ def test_a_file_past_the_size_limit_is_not_read(eqx):
     [
         ("either-t10", {}, "Did you mean 'either-t100'"),
         ("lam0", {"seed": 3}, "seed=3.*lam0-s0, lam0-s1, lam0-s2"),
+        ("lam0", {"condition": "lam0.1"}, "no checkpoints with condition"),
+        ("lam0-s1", {"seed": 0}, "no checkpoints with seed"),
         ("lam0", {"seed": "0"}, "seed must be"),
         ("no/such.eqx", {}, "no such file"),
         (None, {}, "Expected a path"),

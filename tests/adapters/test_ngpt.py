@@ -67,6 +67,18 @@ def test_padding_that_the_model_adds_is_hidden(ngpt, side):
     close(logits[0, -2:] if side == "left" else logits[0, :2], ngpt("c000 +")[0])
 
 
+def test_padding_side_declares_the_pads_in_ids(ngpt):
+    close(ngpt([0, 5, 6], padding_side="left")[0, 1:], ngpt([5, 6])[0])
+
+
+def test_tools_that_read_weights_take_the_model(ngpt):
+    vectors = transformer_lens.SVDInterpreter(ngpt).get_singular_vectors("OV", 0, head_index=0, num_vectors=2)
+    assert vectors.shape == (220, 1, 2)
+    scores = ngpt.all_composition_scores("V")
+    assert scores[0, :, 1].all()
+    assert not scores[1, :, :2].any()
+
+
 def test_a_pad_in_bare_ids_is_attended_to(ngpt):
     assert not torch.allclose(ngpt([0, 5, 6])[0, 1:], ngpt([5, 6])[0], atol=1e-3)
 

@@ -32,6 +32,11 @@ def test_token_labels_and_contrasts_point_toward_the_positive_side(model):
         close(fitted[1].basis[0], torch.nn.functional.normalize(high.mean(0) - low.mean(0), dim=0))
 
 
+def test_the_class_minus_100_is_left_out(ngpt):
+    labels = torch.where(MASK == 1, TOKENS % 2, -100)
+    assert ah.fit(ngpt, TOKENS, token_labels=labels)[0].count == MASK.sum()
+
+
 def test_a_fitted_edit_objects_to_other_weights_but_not_to_another_dtype(model):
     name = "ngpt" if isinstance(model, ah.NGPT) else model.cfg.model_name.replace("custom", "hooked")
     fitted, other = ah.fit(model, TOKENS, LABELS).leace(), build(name, seed=1)

@@ -49,7 +49,9 @@ def test_the_99th_percentile_of_1689_is_the_17th_largest():
 def test_short_lines_end_in_nan(model):
     _, cache = ah.run_with_cache(model, [[5, 6], [5, 6, 7]], EDIT)
     assert ah.writes(cache).isnull().any("slice").values.tolist() == [[False, False, True], [False] * 3]
-    assert ah.write_bound(cache, EDIT).notnull().all()
+    assert ah.order_statistic(ah.writes(cache)).notnull().all()
+    with refused("clean cache"):
+        ah.write_bound(cache, EDIT)
 
 
 def test_parts_of_a_cache_keep_their_meaning(ngpt):
@@ -61,6 +63,13 @@ def test_parts_of_a_cache_keep_their_meaning(ngpt):
         ah.response(partial, 5, -1)
     with refused("only some positions"):
         ah.alignment(ngpt.run_with_cache(TOKENS, pos_slice=-1)[1], SUBSPACE)
+
+
+def test_a_filtered_cache_still_has_every_write(model):
+    full, clean = (ah.cache_stream(model, TOKENS, edit) for edit in (EDIT, None))
+    _, filtered = ah.run_with_cache(model, TOKENS, EDIT, names_filter="blocks.2.hook_resid_post")
+    close(ah.amplification(filtered, clean), ah.amplification(full, clean))
+    assert len(full.accumulated_resid()) == LAYERS + 1
 
 
 def test_the_contract_holds_for_its_own_edit_and_no_other(any_model):
@@ -90,6 +99,7 @@ def test_bad_arguments_are_named(ngpt):
         (lambda: ah.response(result[1], ANSWERS, [0, 1]), "one token in each line"),
         (lambda: ah.write_bound(result[1], EDIT, lines=np.zeros(5, bool)), "selects no line"),
         (lambda: ah.displacement(result[1], tiny_ngpt(n_embd=8).run_with_cache(TOKENS)[1]), "different widths"),
+        (lambda: ah.write_bound(result[1], EDIT, lines=[0, 1, 1, 0, 1]), "make it boolean"),
         (lambda: ah.run_with_cache(ngpt, TOKENS[:0]), "empty"),
         (lambda: ah.run_with_cache(ngpt, TOKENS, SUBSPACE), "Expected an edit"),
         (lambda: ah.run_with_cache(torch.nn.Linear(1, 1), TOKENS), "Expected a TransformerLens model"),

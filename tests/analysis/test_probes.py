@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 
 import anchor_hooks as ah
 from helpers import close, randn, random_tokens, refused
@@ -26,6 +27,11 @@ def test_strict_folds_drop_a_level_in_every_role(model):
     close(probed.prediction.sel(slice=2, position=2), expected, 1e-8)
     close(probed.r2.sel(slice=2, position=2), 1 - ((expected - LEVELS) ** 2).mean(0) / LEVELS.var(0), 1e-8)
     assert probed.r2.target.values.tolist() == ["a", "b"]
+
+
+def test_labelled_targets_are_read_by_name(ngpt):
+    cache, targets = ah.cache_stream(ngpt, TOKENS), xr.DataArray(LEVELS, {"slice": 0}, ("line", "target", "channel"))
+    close(ah.probe_map(cache, targets.T).r2, ah.probe_map(cache, LEVELS).r2)
 
 
 def test_your_own_folds_on_ragged_lines(model):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import anchor_hooks as ah
 from anchor_hooks.analysis.metrics import kl_divergence
-from helpers import LAYERS, close, direction, randn, random_tokens, refused, shared, tiny_ngpt
+from helpers import LAYERS, build, close, direction, randn, random_tokens, refused, shared, tiny_ngpt
 
 TOKENS, SUBSPACE = random_tokens(12, 5), direction()
 PROJECT = ah.Project(SUBSPACE)
@@ -108,6 +108,20 @@ def test_batches_on_two_threads_equal_one_and_the_thread_count_is_restored(ngpt)
     close(*results)
 
 
+def test_a_grid_may_name_an_axis_position_and_take_tensors(ngpt):
+    grid = ah.Grid(
+        lambda position, s: ah.Project(SUBSPACE, s).at(0, position), position=[2, 0], s=torch.tensor([0.5, 1])
+    )
+    coords = ah.sweep(ngpt, TOKENS, grid, LAST).drop_vars("line").coords
+    assert {name: each.values.tolist() for name, each in coords.items()} == {"position": [2, 0], "s": [0.5, 1]}
+
+
+def test_dropout_is_off_during_a_sweep():
+    model = build("gpt2").train()
+    assert ah.sweep(model, TOKENS, ah.Project(SUBSPACE, 0), {"kl": ah.metrics.kl()}).kl.max() == 0
+    assert model.training
+
+
 def test_one_sweep_can_read_several_inputs(model):
     inputs = {"prompt": TOKENS, "text": random_tokens(3, 9)}
     swept = ah.sweep(model, inputs, [PROJECT], {"prompt": LAST, "text": {"write": ah.metrics.writes()}})
@@ -146,6 +160,7 @@ def test_no_graph_or_earlier_batch_is_kept(model):
         (PROJECT, {"kl": ah.metrics.kl}, r"as ah.metrics.kl\(\) gives"),
         (PROJECT, {"mean": lambda trace: trace.logits(0).mean()}, "batch of 12 lines"),
         ([PROJECT], {"edit": ah.metrics.kl()}, "names two things"),
+        (PROJECT, {"early": ah.Metric(lambda trace: trace.logits(0), reads=3)}, "`reads` names another"),
         (PROJECT.at(positions=5), LAST, "past the end"),
     ],
 )

@@ -19,13 +19,14 @@ def test_an_ablated_ngpt_never_carries_the_subspace_and_the_original_is_untouche
     assert torch.equal(model(TOKENS), before)
 
 
-@pytest.mark.parametrize("name", ABLATABLE)
-def test_an_ablated_language_model_equals_its_hook_form_and_keeps_its_unembedding(name):
+@pytest.mark.parametrize("subspace", [SUBSPACE, direction()], ids=repr)
+@pytest.mark.parametrize("name", [*ABLATABLE, "falcon", "opt"])
+def test_an_ablated_language_model_equals_its_hook_form_and_keeps_its_unembedding(name, subspace):
     model = shared(name)
-    before, ablated = model(TOKENS), ah.ablate(model, SUBSPACE)
+    before, ablated = model(TOKENS), ah.ablate(model, subspace)
     logits, cache = ah.run_with_cache(ablated, TOKENS)
-    assert ah.alignment(cache, SUBSPACE).max() < 1e-5
-    close(logits, model.run_with_hooks(TOKENS, fwd_hooks=ah.ablation_hooks(model, SUBSPACE)), 1e-4)
+    assert abs(ah.alignment(cache, subspace)).max() < 1e-5
+    close(logits, model.run_with_hooks(TOKENS, fwd_hooks=ah.ablation_hooks(model, subspace)), 1e-4)
     assert torch.equal(ablated.W_U, model.W_U)
     assert torch.equal(model(TOKENS), before)
 

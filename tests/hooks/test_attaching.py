@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import anchor_hooks as ah
 from helpers import EACH_CLASS, LAYERS, WIDTH, build, close, direction, greedy, moved, randn, random_tokens, refused
@@ -122,11 +123,49 @@ def test_contexts_that_end_out_of_order_leave_nothing_at_work(ngpt):
     assert torch.equal(ngpt(TOKENS[:, :2]), plain)
 
 
-def test_a_copy_made_inside_applied_runs_its_own_weights(ngpt):
-    with STEER.applied(ngpt):
+def test_a_copy_made_inside_applied_is_a_plain_model(ngpt):
+    plain = ngpt(TOKENS)
+    with STEER.applied(ngpt), ah.record(ngpt):
         twin = copy.deepcopy(ngpt)
-        twin.unembed.s_z.data.zero_()
-        assert not twin(TOKENS).any()
+        twin.unembed.s_z.data *= 2
+        close(twin(TOKENS), 2 * plain)
+    close(twin(TOKENS), 2 * plain)
+
+
+@torch.no_grad()
+def test_the_prompt_ends_where_it_does_however_transformers_feeds_it():
+    model, edit, prompt = build("llama"), STEER.at(1, -1), torch.cat([TOKENS[:1, :4], TOKENS[:1, :3]], dim=1)
+
+    def generate(**options):
+        return model.original_model.generate(prompt, max_new_tokens=4, do_sample=False, **options).tolist()
+
+    plain, prefilled = generate(), [transformers.DynamicCache() for _ in range(2)]
+    for cache in prefilled:
+        model(prompt[:, :4], past_key_values=cache, use_cache=True)
+    with edit.applied(model):
+        edited = generate()
+        assert edited == generate(prefill_chunk_size=4) == generate(prompt_lookup_num_tokens=3) != plain
+        assert edited == generate(past_key_values=prefilled[0])
+    with refused("filled without this edit"), STEER.at(1, 1).applied(model):
+        generate(past_key_values=prefilled[1])
+    with refused("Beam search"), ah.record(model) as recording:
+        generate(num_beams=2)
+        ah.writes(recording.cache)
+    with STEER.applied(model):
+        assert generate(cache_implementation="static") == generate()
+    with refused("static KV cache"), edit.applied(model):
+        generate(cache_implementation="static")
+
+
+def test_a_position_that_an_open_ended_generation_never_reached_is_refused_afterwards(model):
+    with refused("Position 40"), STEER.at(positions=40).applied(model):
+        model.generate(TOKENS, stop_at_eos=False, verbose=False)
+
+
+def test_filler_after_a_line_has_ended_is_not_recorded(ngpt):
+    with ah.record(ngpt) as recording:
+        ngpt.generate(TOKENS, 5, do_sample=False, eos_token_id=int(greedy(ngpt, TOKENS, 1)[0, -1]))
+    assert recording.frame.lengths.tolist() == [6, 9]
 
 
 def test_edits_at_one_site_make_one_write_with_enclosing_ones(model):

@@ -87,8 +87,9 @@ def load(
     """
     seed = None if seed is None else whole_number("seed", seed, 0)
     location = Location.of(source)
-    if isinstance(source, str) and source in PUBLISHED_UNDER:
-        runs, condition, seed = find_runs(), source, seed or 0
+    named = isinstance(source, str) and [run for run in find_runs() if source in (run.name, run.condition)]
+    if named:
+        runs, seed = named, 0 if seed is None and len(named) > 1 else seed
     elif re.fullmatch(r"[\w.-]+", str(source)) and not location.fs.exists(location.path):
         raise AnchorHooksError(
             f"{brief(str(source))} is neither a file nor a bundled condition ({', '.join(PUBLISHED_UNDER)})."
@@ -100,7 +101,7 @@ def load(
     wanted = {key: value for key, value in wanted.items() if value is not None}
     matches = as_published([run for run in runs if all(getattr(run, key) == value for key, value in wanted.items())])
     if len(matches) != 1:
-        listed = matches or [run for run in runs if run.condition == condition] or runs
+        listed = matches or runs
         names = ", ".join(run.name for run in listed[:12]) + ", …" * (len(listed) > 12)
         asked = "".join(f", {key}={brief(value)}" for key, value in wanted.items()).replace(",", " with", 1)
         mend = f"It has {names}. Pick one by its path, or with condition= and seed=." if runs else "Check the path."

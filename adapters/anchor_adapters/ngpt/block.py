@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
+from transformer_lens import FactoredMatrix
 from transformer_lens.hook_points import HookPoint
 
 from anchor_adapters.ngpt.architecture import Architecture
@@ -98,6 +99,8 @@ class Attention(nn.Module):
     W_K = property(lambda self: self._per_head(1))
     W_V = property(lambda self: self._per_head(2))
     W_O = property(lambda self: self.out.T.unflatten(0, self.heads))
+    QK = property(lambda self: FactoredMatrix(self.W_Q, self.W_K.mT))
+    OV = property(lambda self: FactoredMatrix(self.W_V, self.W_O))
     b_Q = b_K = b_V = property(lambda self: self.out.new_zeros(self.heads))
     b_O = property(lambda self: self.out.new_zeros(len(self.out)))
 

@@ -9,6 +9,7 @@ from transformer_lens.utilities import sample_logits
 
 from anchor_adapters.errors import AnchorHooksError, brief, whole_number
 from anchor_adapters.inputs import is_text
+from anchor_adapters.stream import Stream
 
 
 @torch.no_grad()
@@ -33,9 +34,13 @@ def generate(
     """Continue each prompt. The vocabulary has no end token, so lines stop early only at a given `eos_token_id`."""
     if return_type not in ("input", "str", "tokens"):
         raise AnchorHooksError(f"return_type must be 'input', 'str' or 'tokens', not {brief(return_type)}.")
-    tokens, real = self.tokens_and_mask(input, prepend_bos, padding_side or "left", attention_mask)
+    tokens, real = self.tokens_and_mask(
+        input, prepend_bos, padding_side or ("left" if is_text(input) else None), attention_mask
+    )
     whole_number("max_new_tokens", max_new_tokens, 0, self.cfg.n_ctx - int(real.sum(1).max()) + 1)
-    stops = torch.tensor(eos_token_id if stop_at_eos and eos_token_id is not None else [], device=tokens.device)
+    stops = tokens.new_empty(0)
+    if stop_at_eos and eos_token_id is not None:
+        stops = Stream(self).token_ids("eos_token_id", eos_token_id).to(tokens.device)
     cache = TransformerLensKeyValueCache.init_cache(self.cfg, tokens.device, len(tokens)) if use_past_kv_cache else None
     finished = torch.zeros_like(real[:, 0])
     done = 0

@@ -34,4 +34,7 @@ def _subclass(ngpt: type) -> type:
             self.cfg = config_class(**{name: getattr(own, name) for name in shared}, model_name=own.model_name)
             self.cfg.stream_on_sphere = True
 
+        def process_weights_(self, *_: Any, **__: Any) -> None:
+            raise AnchorHooksError("The nGPT has no LayerNorm or biases to fold, and centering would change it.")
+
     return HookedNGPT

@@ -33,6 +33,7 @@ from anchor_adapters.ngpt.weight_views import WeightViews
 class Config(TransformerLensConfig):
     model_name: str = "nGPT"
     d_vocab_out: int = -1
+    n_params: int = 0
     stream_on_sphere: bool = True
 
 
@@ -77,6 +78,7 @@ class NGPT(TextMethods, WeightViews, HookedRootModule):
         with torch.no_grad():
             for name, parameter in self.named_parameters():
                 parameter.copy_(checkpoint.weights[name])
+        self.cfg.n_params = sum(parameter.numel() for parameter in self.blocks.parameters())
         self.setup()
         self.eval()
 
@@ -162,6 +164,11 @@ class NGPT(TextMethods, WeightViews, HookedRootModule):
         if (longest := int(frame.lengths.max())) > self.cfg.n_ctx:
             raise AnchorHooksError(f"The input has {longest} tokens, and this model takes {self.cfg.n_ctx}. Split it.")
         return frame
+
+    def input_to_embed(self, input: Any, **options: Any) -> tuple[Tensor, Tensor, None, Tensor]:
+        """What `forward` takes with `start_at_layer=0`: the states, the tokens, no position embedding, and the mask."""
+        tokens, real = self.tokens_and_mask(input, **options)
+        return self.hook_embed(self.embed(tokens)), tokens, None, real.long()
 
     def loss_fn(self, logits: Tensor, tokens: Any, attention_mask: Any = None, per_token: bool = False) -> Tensor:
         return lm_cross_entropy_loss(logits, tokens, attention_mask, per_token)

@@ -18,13 +18,15 @@ class TextMethods:
     def tokens_and_mask(
         self, input: Any, prepend_bos: bool | None = None, padding_side: str | None = None, attention_mask: Any = None
     ) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:
-        """Text or ids as a batch on the model's device, and which of its tokens are real."""
+        """Text or ids as a batch, and which are real. Ids have pads only if `padding_side` says so."""
         if prepend_bos:
             raise AnchorHooksError("This model has no BOS token. Leave prepend_bos out.")
-        if is_text(input):
+        if was_text := is_text(input):
             input = [self.tokenizer.encode(line) for line in ([input] if isinstance(input, str) else input)]
         side = padding_side or self.tokenizer.padding_side
         tokens, real = token_batch(input, self.cfg.d_vocab, self.tokenizer.pad_token_id, side, attention_mask)
+        if padding_side and not was_text and attention_mask is None:
+            real = real & (tokens != self.tokenizer.pad_token_id)
         return tokens.to(self.cfg.device), real.to(self.cfg.device)
 
     def to_tokens(
