@@ -15,7 +15,7 @@ from transformer_lens.hook_points import HookPoint
 from anchor_adapters.cache import watch_slices
 from anchor_adapters.cache_reading import BySlice
 from anchor_adapters.frame import Frame
-from anchor_adapters.ngpt.block import Block, is_hooked
+from anchor_adapters.ngpt.block import Block
 from anchor_adapters.ngpt.contexts import SharedPrefixes
 from anchor_adapters.passes import overriding
 from anchor_adapters.stream import Stream, is_bridge
@@ -26,9 +26,17 @@ _HOOKING = threading.RLock()  # hooks belong to the whole model, so only one thr
 
 
 def has_hooks(stream: Stream) -> bool:
-    points = (module for module in stream.model.modules() if isinstance(module, HookPoint) and is_hooked(module))
-    hooks = (hook for point in points for hook in (*point._forward_hooks.values(), *point._forward_pre_hooks.values()))
-    return any(not hook.__module__.startswith("transformer_lens.model_bridge") for hook in hooks)  # OPT's has its own
+    """Whether any hook point has hooks, besides those that wire up some bridges, such as OPT's."""
+
+    def is_wiring(handle: Any) -> bool:
+        return getattr(getattr(handle, "user_hook", None), "__module__", "").startswith("transformer_lens.model_bridge")
+
+    points = (module for module in stream.model.modules() if isinstance(module, HookPoint))
+    return any(
+        point._forward_pre_hooks
+        or len(point._forward_hooks) > sum(is_wiring(h) and h.is_permanent for h in point.fwd_hooks)
+        for point in points
+    )
 
 
 class Runner:
