@@ -12,7 +12,7 @@ from anchor_adapters.errors import AnchorHooksError, whole_number
 Result = TypeVar("Result")
 
 
-def worker_count(jobs: int | None, tasks: int, all_cores: bool = True) -> int:
+def job_count(jobs: int | None, tasks: int, all_cores: bool = True) -> int:
     """Without `jobs`, one worker for each core, or unless `all_cores` as many as the active backend defaults to."""
     if jobs is None and not all_cores:
         return min(joblib.effective_n_jobs(None), tasks)

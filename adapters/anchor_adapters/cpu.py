@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 MOST_WORKERS = 4  # more would mostly wait for the GIL
+NUMBERS_IN_CACHE = 2**20
+"""How large a batch's states can be, for a block's work on them to stay in the processor's cache."""
 
 
-def worker_count() -> int:
+def thread_count() -> int:
     return min(torch.get_num_threads(), MOST_WORKERS)
 
 
@@ -20,7 +22,7 @@ def workers(count: int, threads_each: int | None = None) -> Iterator[Callable[..
 
     On small tensors this is up to twice as fast as splitting every operation, since data stays in one core's cache.
     """
-    _keep_working_memory()
+    keep_working_memory()
     threads, grad, inference = torch.get_num_threads(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     if count == 1 and threads_each is None:
         yield map
@@ -42,7 +44,7 @@ def workers(count: int, threads_each: int | None = None) -> Iterator[Callable[..
         torch.set_num_threads(threads)
 
 
-def _keep_working_memory() -> None:
+def keep_working_memory() -> None:
     """glibc returns freed memory above a threshold that follows the largest block it has seen freed (up to 32 MiB).
 
     Freeing one untouched block of that size spares a loop over small tensors its page faults, a quarter of its time.

@@ -16,12 +16,12 @@ from anchor_adapters.cache import watch_slices
 from anchor_adapters.cache_reading import BySlice
 from anchor_adapters.frame import Frame
 from anchor_adapters.ngpt.block import Block
-from anchor_adapters.ngpt.contexts import SharedPrefixes
+from anchor_adapters.ngpt.contexts.inference import are_many_and_short
+from anchor_adapters.ngpt.contexts.shared_prefixes import SharedPrefixes
 from anchor_adapters.passes import overriding
 from anchor_adapters.stream import Stream, is_bridge
 
 EditStates = Callable[[int, Tensor], Tensor]
-_MOST_PACKED_COLUMNS = 32
 _HOOKING = threading.RLock()  # hooks belong to the whole model, so only one thread's run may have them on it
 
 
@@ -104,7 +104,7 @@ class Runner:
                 self._block_output = original(*args, **kwargs)
             if isinstance(self._block_output, tuple):
                 return (states, *self._block_output[1:])
-            return states.movedim(-1, 0).contiguous() if self.stream.on_sphere else states
+            return states.permute(2, 1, 0).contiguous() if self.stream.on_sphere else states
 
         with ExitStack() as stack:
             for block in list(self.stream.model.blocks)[:blocks]:
@@ -131,7 +131,7 @@ class PackedRunner(Runner):
         if not stream.on_sphere or stream.model.architecture.line_mask_token is not None:
             return False
         pads_come_last = torch.equal(frame.real, frame.real.cummin(1).values)
-        return pads_come_last and columns <= min(_MOST_PACKED_COLUMNS, len(frame.real))
+        return pads_come_last and are_many_and_short(len(frame.real), columns)
 
     def arrange(self, mask: Tensor) -> Tensor:
         return super().arrange(mask).flatten()[self.context.owners][None]

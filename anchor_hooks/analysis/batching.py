@@ -14,7 +14,6 @@ from anchor_adapters.stream import Stream
 from anchor_hooks.analysis.trace import Trace
 from anchor_hooks.hooks.plan import Plan
 
-_NUMBERS_PER_SLICE = 2**19
 _LOGITS_PER_BATCH = 2**27
 Result = TypeVar("Result")
 
@@ -45,20 +44,14 @@ class Batch:
             with plan.stream.evaluating():
                 other = Batch(plan.stream, self.frame, self.read, has_hooks(plan.stream)).clean()
             return Trace(other.runner, other.arriving, other.leaving, self.clean())
-        clean = self.clean(packed=self._can_pack(plan))
-        edit = plan.for_pass(self.frame, clean.runner.arrange)
+        masks, packer = plan.masks(self.frame), self._packed if plan.tokenwise else None
+        clean = self.clean(packer is not None and all(mask is None or packer.can_arrange(mask) for mask in masks))
+        edit = plan.for_pass(self.frame, [mask if mask is None else clean.runner.arrange(mask) for mask in masks])
         if not edit.actions:
             return clean
         first = min(edit.actions)
         arriving, leaving = clean.runner.run(edit.edit, None if self.hooked else (first, clean.leaving[first]))
         return Trace(clean.runner, clean.arriving | arriving, clean.leaving | leaving, clean, edit)
-
-    def _can_pack(self, plan: Plan) -> bool:
-        if self._packed is None or not plan.tokenwise:
-            return False
-        sites = [site for actions in plan.for_pass(self.frame).actions.values() for _, site in actions]
-        masks = {id(site.selected): site.selected for site in sites if site.selected is not None}
-        return all(map(self._packed.can_arrange, masks.values()))
 
 
 def in_batches(
@@ -75,17 +68,10 @@ def in_batches(
     """
     read = read or range(frame.real.shape[1])
     lines, columns, hooked = len(frame.real), read.stop, has_hooks(stream)
-    on_cpu = stream.device.type == "cpu"
-    threads = (
-        cpu.worker_count() if on_cpu and tokenwise and not hooked and PackedRunner.suits(stream, frame, columns) else 1
-    )
-    if batch_size is None:
-        tokens = min(
-            _NUMBERS_PER_SLICE * (1 if on_cpu else 32) // stream.width, _LOGITS_PER_BATCH // stream.model.cfg.d_vocab
-        )
-        count = math.ceil(lines / max(tokens // columns, 1))
-        batch_size = math.ceil(lines / (count + (-count % threads if count > 1 else 0)))  # an even load on the threads
-    starts = range(0, lines, size := whole_number("batch_size", batch_size, 1))
+    side_by_side = stream.device.type == "cpu" and tokenwise and not hooked
+    threads = cpu.thread_count() if side_by_side and PackedRunner.suits(stream, frame, columns) else 1
+    size = _batch_size(stream, lines, columns, threads) if batch_size is None else batch_size
+    starts = range(0, lines, whole_number("batch_size", size, 1))
 
     @torch.no_grad()
     def run(start: int) -> Result:
@@ -97,3 +83,10 @@ def in_batches(
         with stream.evaluating(), cpu.workers(min(threads, len(some))) as pool_map:
             results = list(pool_map(run, some))
         yield from results
+
+
+def _batch_size(stream: Stream, lines: int, columns: int, threads: int) -> int:
+    numbers = cpu.NUMBERS_IN_CACHE * (1 if stream.device.type == "cpu" else 16)
+    most = max(min(numbers // stream.width, _LOGITS_PER_BATCH // stream.model.cfg.d_vocab) // columns, 1)
+    threads = min(threads, math.ceil(4 * lines / most))  # on less than a quarter of a batch, threads mostly wait
+    return math.ceil(lines / (threads * math.ceil(lines / (threads * most))))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from anchor_hooks.analysis.trace import Trace
 from anchor_hooks.hooks.operators import Project
+from anchor_hooks.hooks.plan import Pass
 from anchor_hooks.subspaces.geometry import PerState, States, length, widened
 from anchor_hooks.subspaces.subspace import Subspace
 
@@ -21,14 +22,14 @@ def projection_write(states: States, subspace: Subspace, strength: float | Tenso
     return torch.where(left, write, torch.pi / 2)
 
 
-def contract_errors(trace: Trace) -> Float[Tensor, "line clause"]:
+def contract_errors(trace: Trace, edit: Pass | None) -> Float[Tensor, "line clause"]:
     """Sites where several operators meet, or whose operator has no closed form, are held to neither clause."""
 
     def expected(index: int) -> Tensor:
         """The closed form, NaN where there is none, and -1 at a skipped site."""
         states = trace.stored(index, arriving=True)
         write = torch.full(states.shape[:-1], -1.0, device=states.device)
-        for operator, site in trace.edit.actions.get(index, ()) if trace.edit else ():
+        for operator, site in edit.actions.get(index, ()) if edit else ():
             own = torch.full_like(write, torch.nan)
             if isinstance(operator, Project) and site.subspace.is_orthogonal:
                 own = projection_write(states, site.subspace, operator.strength).where(write == -1, own).float()

@@ -11,13 +11,16 @@ import numpy as np
 import torch
 import xarray as xr
 
+from anchor_adapters import cpu
 from anchor_adapters.errors import AnchorHooksError, real_number
 from anchor_adapters.inputs import as_tensor
+from anchor_adapters.runners import has_hooks
 from anchor_hooks.analysis import metrics
+from anchor_hooks.analysis.contract import contract_errors
 from anchor_hooks.analysis.labelling import coordinates, labelled, measured
 from anchor_hooks.analysis.trace import Trace, answer_position
 from anchor_hooks.hooks.edit import Edit, as_edit
-from anchor_hooks.hooks.plan import Pass
+from anchor_hooks.hooks.plan import Pass, Plan
 from anchor_hooks.subspaces.subspace import Subspace
 
 
@@ -75,10 +78,14 @@ def write_bound(
     trace = Trace.of(clean, None, attention_mask)
     if getattr(clean, "edited_slices", None):
         raise AnchorHooksError("The bound comes from a clean cache, and this one was made under an edit.")
-    planned = _planned(trace, edit)
-    with torch.no_grad():
-        leaving = {index: planned.edit(index, trace.stored(index)) for index in {*trace.slices, *planned.actions}}
-    would_write = _measure("write_bound", metrics.writes(), Trace(trace.runner, trace.leaving, leaving, None))
+    plan = _checked_plan(trace, edit)
+
+    def measure(part: Trace) -> torch.Tensor:
+        planned = _whole_pass(plan, part)
+        leaving = {index: planned.edit(index, part.stored(index)) for index in {*part.slices, *planned.actions}}
+        return Trace(part.runner, part.leaving, leaving, None).writes()
+
+    would_write = _measure("write_bound", replace(metrics.writes(), measure=measure), trace, plan.tokenwise)
     return order_statistic(would_write if lines is None else _select_lines(would_write, lines), quantile)
 
 
@@ -97,8 +104,9 @@ def check_contract(cache: Any, edit: Edit | None = None, *, ablated: Subspace | 
     `carried`: the stream of a model with `ablated` taken out of its weights has no part in that subspace.
     """
     trace = Trace.of(cache, needs_arrivals=edit is not None)
-    trace.edit = _planned(trace, edit)
-    errors = _measure("contract", metrics.contract(), trace).max("line")
+    plan = _checked_plan(trace, edit)
+    contract = replace(metrics.contract(), measure=lambda part: contract_errors(part, _whole_pass(plan, part)))
+    errors = _measure("contract", contract, trace).max("line")
     if ablated is not None:
         carried = abs(_measure("contract", metrics.alignment(ablated), trace)).max()
         errors = xr.concat([errors, carried.expand_dims(clause=["carried"])], "clause")
@@ -118,14 +126,29 @@ def enforce_contract(errors: xr.DataArray, dtype: torch.dtype = torch.float32) -
 
 
 @torch.no_grad()
-def _measure(name: str, metric: metrics.Metric, trace: Trace) -> xr.DataArray:
-    return labelled(name, metric, measured(name, metric, trace), coordinates(trace.stream, trace.frame, trace.slices))
+def _measure(name: str, metric: metrics.Metric, trace: Trace, splits: bool = True) -> xr.DataArray:
+    def in_parts(trace: Trace) -> torch.Tensor:
+        states = trace.stored(trace.slices[0])
+        size = max(cpu.NUMBERS_IN_CACHE // states[0].numel(), 1)
+        # Taking logits runs a language model, and hooks on it may expect every line.
+        if len(states) <= size or not splits or not states.is_cpu or has_hooks(trace.stream):
+            return metric.measure(trace)
+        cpu.keep_working_memory()
+        return torch.cat([metric.measure(trace.part(slice(at, at + size))) for at in range(0, len(states), size)])
+
+    values = measured(name, replace(metric, measure=in_parts), trace)
+    return labelled(name, metric, values, coordinates(trace.stream, trace.frame, trace.slices))
 
 
-def _planned(trace: Trace, edit: Edit | None) -> Pass:
-    plan, frame = as_edit(edit).plan(trace.stream.model), replace(trace.frame, start=0)
-    plan.check(frame)
-    return plan.for_pass(frame)
+def _checked_plan(trace: Trace, edit: Edit | None) -> Plan:
+    plan = as_edit(edit).plan(trace.stream.model)
+    plan.check(replace(trace.frame, start=0))
+    return plan
+
+
+def _whole_pass(plan: Plan, trace: Trace) -> Pass:
+    """A recording's frame is that of its last decoding step, but its states cover every column."""
+    return plan.for_pass(replace(trace.frame, start=0))
 
 
 def _select_lines(values: xr.DataArray, lines: Any) -> xr.DataArray:

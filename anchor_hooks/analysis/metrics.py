@@ -156,7 +156,7 @@ def displacement(slice: int | None = -1, position: Any = None) -> Metric:
 
 def contract() -> Metric:
     """For each line, the worst miss of a closed form and the largest write at a skipped site. See `check_contract`."""
-    return Metric(contract_errors, ("clause",), units="radians")
+    return Metric(lambda trace: contract_errors(trace, trace.edit), ("clause",), units="radians")
 
 
 def kl_divergence(p: Float[Tensor, "*line d_vocab"], q: Float[Tensor, "*line d_vocab"]) -> Float[Tensor, "*line"]:

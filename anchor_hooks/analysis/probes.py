@@ -58,7 +58,7 @@ def probe_map(
         )
         r2[number, position] = 1 - (found - y[lines]).square().sum(0) / (y[lines] - y[lines].mean(0)).square().sum(0)
 
-    with cpu.workers(cpu.worker_count()) as pool_map:
+    with cpu.workers(cpu.thread_count()) as pool_map:
         list(pool_map(probe, itertools.product(range(predictions.shape[1]), range(len(stream)))))
 
     coords = coordinates(trace.stream, trace.frame, trace.slices)

@@ -17,7 +17,7 @@ from anchor_adapters.stream import Model, Stream
 from anchor_hooks.analysis.batching import Batch, in_batches
 from anchor_hooks.analysis.labelling import coordinates, labelled, measured
 from anchor_hooks.analysis.metrics import EVERYWHERE, Metric
-from anchor_hooks.analysis.trace import answer_position
+from anchor_hooks.analysis.trace import Trace, answer_position
 from anchor_hooks.hooks.edit import as_edit
 from anchor_hooks.hooks.plan import Plan
 
@@ -105,11 +105,11 @@ class _Table:
         self.coords = coords
         tokenwise = all(plan.tokenwise for plan in plans)
 
+        def measure(trace: Trace) -> dict[str, np.ndarray]:
+            return {key: measured(key, metric, trace) for key, metric in self.metrics.items()}
+
         def work(batch: Batch) -> tuple[Frame, list[dict[str, np.ndarray]]]:
-            traces = map(batch.edited, plans)
-            return batch.frame, [
-                {key: measured(key, metric, trace) for key, metric in self.metrics.items()} for trace in traces
-            ]
+            return batch.frame, [measure(batch.edited(plan)) for plan in plans]
 
         columns = self._columns_read(stream, frame) if tokenwise else None
         with tqdm(total=len(frame.real), desc=stream.model.cfg.model_name, unit="line", disable=not progress) as bar:

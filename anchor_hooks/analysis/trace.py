@@ -57,6 +57,13 @@ class Trace:
         reader.check_same_input(other)
         return trace(reader, trace(other, None))
 
+    def part(self, lines: slice) -> "Trace":
+        """Some lines of a cache's trace."""
+        leaving = {index: states[lines] for index, states in self.leaving.items()}
+        changed = {index: states[lines] for index, states in self.arriving.items() if states is not self.leaving[index]}
+        runner = Runner(self.stream, self.frame.batch(lines), self.runner.columns)
+        return Trace(runner, leaving | changed, leaving, self._clean and self._clean.part(lines))
+
     @property
     def clean(self) -> "Trace":
         return self._clean or self

@@ -1,6 +1,5 @@
 """An edit worked out for one model: which operators act at each slice, and on which tokens of a pass."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -41,17 +40,20 @@ class Plan:
                     "Fill it inside `applied`, or select later positions."
                 )
 
-    def for_pass(self, frame: Frame, arrange: Callable[[Mask], Mask] | None = None) -> "Pass":
-        """`arrange` lays a mask out as the states are, if they are not simply the frame's new columns."""
+    def masks(self, frame: Frame) -> list[Mask | None]:
+        """The tokens of a pass that each operator acts on, or None for all."""
+        real = frame.real if frame.is_padded else None
+        selectors = (operator.positions for operator, _ in self.steps)
+        masks = (real if positions is None else positions.mask(self.stream, frame) for positions in selectors)
+        return [mask if mask is None else mask[:, frame.start :] for mask in masks]
+
+    def for_pass(self, frame: Frame, masks: list[Mask | None] | None = None) -> "Pass":
+        """Give `masks` if the states are laid out in some other way than the frame's new columns."""
         actions: dict[int, list[tuple[Operator, Site]]] = {}
-        for operator, subspaces in self.steps:
-            selected = None
-            if operator.positions is not None or frame.is_padded:
-                mask = frame.real if operator.positions is None else operator.positions.mask(self.stream, frame)
-                mask = mask[:, frame.start :] if arrange is None else arrange(mask)
-                if not mask.any():
-                    continue
-                selected = None if mask.all() else mask
+        for (operator, subspaces), mask in zip(self.steps, masks or self.masks(frame), strict=True):
+            if mask is not None and not mask.any():
+                continue
+            selected = None if mask is None or mask.all() else mask
             for index, subspace in subspaces.items():
                 actions.setdefault(index, []).append((operator, Site(index, subspace, frame, selected)))
         return Pass(actions, self.stream.on_sphere)

@@ -81,7 +81,7 @@ class Positions:
                     line = int(missing.int().argmax())
                     mend = " To skip lines that are too short, select with a slice." if found.any() else ""
                     raise AnchorHooksError(
-                        f"Position {term!r} is past the end of line {line}, "
+                        f"Position {term!r} is past the end of line {line + (frame.lines.start or 0)}, "
                         f"which has {int(frame.lengths[line])} tokens.{mend}"
                     )
 

@@ -11,7 +11,7 @@ from anchor_adapters.checkpoints.formats import Checkpoint
 from anchor_adapters.checkpoints.runs import Run, as_published
 from anchor_adapters.errors import brief
 from anchor_adapters.files import PathLike, check_writable
-from anchor_hooks.parallel import backend_named, run_jobs, worker_count
+from anchor_hooks.parallel import backend_named, job_count, run_jobs
 from anchor_hooks.studies import arms
 from anchor_hooks.studies.published import ANCHORED, CONDITIONS, CONTROL
 from anchor_hooks.studies.report import STUDIES, Study
@@ -41,7 +41,7 @@ def run_study(
     chosen, skipped = _choose(runs, CONDITIONS if "probes" in studies else (CONTROL, ANCHORED), quick)
     checkpoints = _read(chosen)
     with backend_named(backend):
-        workers = worker_count(jobs, len(chosen), all_cores=backend is not None)
+        workers = job_count(jobs, len(chosen), all_cores=backend is not None)
         arguments = [(checkpoint, run.condition, studies) for run, checkpoint in zip(chosen, checkpoints, strict=True)]
         measured = list(run_jobs(_measure, arguments, workers, "Scoring", progress))
 

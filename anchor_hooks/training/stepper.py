@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anchor_adapters import cpu
 from anchor_adapters.ngpt.block import Block, States
-from anchor_adapters.ngpt.contexts import Training
+from anchor_adapters.ngpt.contexts.training import Training
 from anchor_adapters.ngpt.model import NGPT
 from anchor_hooks.hooks.losses import Anchor, AntiSubspace
 from anchor_hooks.subspaces.subspace import Subspace
@@ -57,7 +57,7 @@ class Stepper:
     @contextmanager
     def running(self, compile: bool) -> Iterator[None]:
         """Set up threads and kernels for `step`, and put the thread count back afterwards."""
-        count = min(cpu.worker_count(), self.shards)
+        count = min(cpu.thread_count(), self.shards)
         with _ONE_RUN_AT_A_TIME, torch.enable_grad(), cpu.workers(count, 1) as pool_map:
             self._map = map
             if compile:

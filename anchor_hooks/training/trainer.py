@@ -16,7 +16,7 @@ from anchor_adapters.files import PathLike
 from anchor_adapters.ngpt.model import NGPT
 from anchor_hooks.colors.palette import VOCABULARY
 from anchor_hooks.colors.placement import margin, op1_states
-from anchor_hooks.parallel import backend_named, run_jobs, worker_count
+from anchor_hooks.parallel import backend_named, job_count, run_jobs
 from anchor_hooks.training.batches import CROPS, PADDED_SHARE, TRAIN_SHARE
 from anchor_hooks.training.recipe import STEPS_PER_EPOCH, Recipe
 from anchor_hooks.training.run_files import History, RunFiles
@@ -92,7 +92,7 @@ def train_many(
         for files in checked:
             files.finished()  # refuses a clash now, before any run has started
     with backend_named(backend):
-        workers = worker_count(jobs, len(pairs))
+        workers = job_count(jobs, len(pairs))
         options = {"out": out, "device": device, "compile": compile, "progress": progress and workers == 1}
         arguments = [(*pair, options) for pair in pairs]
         checkpoints = list(run_jobs(_train_job, arguments, workers, "Training", progress and workers > 1))

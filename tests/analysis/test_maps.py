@@ -4,7 +4,8 @@ import torch
 import xarray as xr
 
 import anchor_hooks as ah
-from helpers import LAYERS, close, direction, random_tokens, refused, tiny_ngpt
+from anchor_adapters import cpu
+from helpers import LAYERS, WIDTH, close, direction, random_tokens, refused, tiny_ngpt
 
 TOKENS, SUBSPACE = random_tokens(5, 6), direction()
 ANSWERS, EDIT = TOKENS[:, 0], ah.Project(SUBSPACE)
@@ -20,11 +21,37 @@ def test_the_analyses_match_their_definitions_with_a_plain_clean_cache(any_model
     close(writes, np.arcsin(abs(ah.alignment(cache, SUBSPACE, arriving=True))))
     displacement = torch.cosine_similarity(final, edited, dim=-1).acos()
     close(ah.displacement(cache, clean), displacement)
-    close(ah.amplification(cache, clean, 3), displacement[:, 3] / writes.values[..., :4].sum((0, 2)))
+    close(ah.amplification(cache, clean, 3), displacement[:, 3].numpy() / writes.values[..., :4].sum((0, 2)))
     before, after = (each[:, 3].softmax(-1)[range(5), ANSWERS] for each in (clean_logits, logits))
     close(ah.response(cache, ANSWERS, 3), after)
     close(ah.damage(cache, clean, ANSWERS, 3), before - after)
     close(ah.accuracy(cache, logits[:, 3].argmax(-1) + torch.eye(5)[0].long(), 3), [0, 1, 1, 1, 1])
+
+
+def test_a_large_cache_is_read_in_parts_with_the_same_results(model, monkeypatch):
+    mask = torch.arange(6) < torch.tensor([[3], [2], [6], [4], [5]])
+    edit = EDIT.at([0, 2], random_tokens(5, 6, seed=1) % 2 == 0)
+    cache, clean = (ah.run_with_cache(model, TOKENS, each, attention_mask=mask)[1] for each in (edit, None))
+
+    def results():
+        return [
+            ah.alignment(cache, SUBSPACE, arriving=True),
+            ah.writes(cache),
+            ah.displacement(cache, clean, None),
+            ah.amplification(cache, clean, -1),
+            ah.damage(cache, clean, ANSWERS, -1),
+            ah.check_contract(cache, edit),
+            ah.write_bound(clean, edit >> ah.Patch(cache).at(1)),
+            ah.write_bound(clean, edit, 0.5),
+            ah.write_bound(clean, ah.Apply(lambda states: states.flip(0))),
+        ]
+
+    whole = results()
+    monkeypatch.setattr(cpu, "NUMBERS_IN_CACHE", 2 * 6 * WIDTH)
+    for found, expected in zip(results(), whole, strict=True):
+        xr.testing.assert_allclose(found, expected, atol=1e-6)
+    with refused("past the end of line 3"):
+        ah.response(ah.cache_stream(model, [[5, 6]] * 3 + [[5], [5] * 6]), 5, 1)
 
 
 def test_the_answer_is_read_at_the_equals_sign_and_positions_carry_roles(anchored):

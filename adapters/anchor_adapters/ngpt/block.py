@@ -20,14 +20,10 @@ States = Float[Tensor, "d_model *tokens"]
 Heads = Float[Tensor, "head d_head *tokens"]
 
 
-def unit(x: Tensor, dim: int = 0) -> Tensor:
+def unit(x: Tensor, dim: int = 0, out: Tensor | None = None) -> Tensor:
     wide = x.float() if x.element_size() < 4 else x  # squares overflow float16
-    scaled = wide * (wide * wide).sum(dim, keepdim=True).clamp_min(1e-24).rsqrt()
+    scaled = torch.mul(wide, (wide * wide).sum(dim, keepdim=True).clamp_min(1e-24).rsqrt(), out=out)
     return scaled if wide is x else scaled.to(x.dtype)
-
-
-def is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
 class Context(Protocol):
@@ -47,16 +43,20 @@ class Context(Protocol):
         """The tokens that `attend` answers for, which are the ones that go on through the block."""
         return h
 
+    def through(self, block: "Block", h: States) -> States:
+        return block.sublayers(h, self)
+
+    def spare(self, x: Tensor) -> Tensor | None:
+        """The `out` of the last operation that needs `x`: `x` itself, if nothing else holds on to it."""
+        return None
+
     def shows(self, point: HookPoint) -> bool:
         """Whether the hooks on a point are to run."""
         return False
 
     def tap(self, point: HookPoint, x: Tensor) -> Tensor:
         """Pass `x` through a hook point, as a copy in TransformerLens's `[batch, pos, ...]` layout."""
-        if not self.shows(point):
-            return x
-        shown = point(x.movedim((-2, -1), (0, 1)).clone(memory_format=torch.contiguous_format))
-        return shown.movedim((0, 1), (-2, -1)).contiguous()
+        return x
 
 
 def rotation_at(position: Tensor, d_head: int, dtype: torch.dtype) -> Float[Tensor, "2 2 half_head *tokens"]:
@@ -67,9 +67,10 @@ def rotation_at(position: Tensor, d_head: int, dtype: torch.dtype) -> Float[Tens
     return torch.stack([cos, sin, -sin, cos]).unflatten(0, (2, 2))
 
 
-def _rotate(x: Heads, context: Context) -> Heads:
-    (low, high), (from_low, from_high) = x.unflatten(1, (2, 1, -1)).unbind(1), context.rotation.unbind(0)
-    return (low * from_low).addcmul_(high, from_high).flatten(1, 2)
+def _rotated_unit(x: Heads, rotation: Tensor, context: Context) -> Heads:
+    (low, high), (from_low, from_high) = x.unflatten(1, (2, 1, -1)).unbind(1), rotation.unbind(0)
+    rotated = (low * from_low).addcmul_(high, from_high).flatten(1, 2)
+    return unit(rotated, 1, context.spare(rotated))
 
 
 class Attention(nn.Module):
@@ -87,9 +88,11 @@ class Attention(nn.Module):
     def forward(self, h: States, context: Context) -> States:
         q, k, v = context.linear(self.qkv, h).unflatten(0, (3, *self.heads)).unbind(0)
         q, k, v = context.tap(self.hook_q, q), context.tap(self.hook_k, k), context.tap(self.hook_v, v)
-        q = context.tap(self.hook_rot_q, unit(_rotate(q, context), dim=1))
-        k = context.tap(self.hook_rot_k, unit(_rotate(k, context), dim=1))
-        z = context.tap(self.hook_z, context.attend(self, q * (self.s_qk * self.gain), k, v))
+        q = _rotated_unit(context.continuing(q), context.continuing(context.rotation), context)
+        k = _rotated_unit(k, context.rotation, context)
+        q, k = context.tap(self.hook_rot_q, q), context.tap(self.hook_rot_k, k)
+        q = torch.mul(q, self.s_qk * self.gain, out=context.spare(q))
+        z = context.tap(self.hook_z, context.attend(self, q, k, v))
         return context.linear(self.out, z.flatten(0, 1))
 
     def _per_head(self, part: int) -> Float[Tensor, "head d_model d_head"]:
@@ -139,15 +142,18 @@ class Block(nn.Module):
 
     def forward(self, h: States, context: Context) -> States:
         h = context.tap(self.hook_resid_pre, h)
+        return context.tap(self.hook_resid_post, context.through(self, h))
+
+    def sublayers(self, h: States, context: Context) -> States:
         raw = context.tap(self.hook_attn_raw, self.attn(h, context))
-        h = context.tap(
-            self.hook_resid_mid, self._step(context.continuing(h), raw, self.attn_step, self.hook_attn_out, context)
-        )
+        h = self._step(context.continuing(h), raw, self.attn_step, self.hook_attn_out, context)
+        h = context.tap(self.hook_resid_mid, h)
         raw = context.tap(self.hook_mlp_raw, self.mlp(h, context))
-        return context.tap(self.hook_resid_post, self._step(h, raw, self.mlp_step, self.hook_mlp_out, context))
+        return self._step(h, raw, self.mlp_step, self.hook_mlp_out, context)
 
     def _step(self, h: States, raw: States, learned: Tensor | None, out: HookPoint, context: Context) -> States:
-        new = unit(h.lerp(unit(raw), self.step_size if learned is None else learned * self.step_size))
+        size, spare = self.step_size if learned is None else learned * self.step_size, context.spare(raw)
+        new = unit(torch.lerp(h, unit(raw, 0, spare), size, out=spare), 0, spare)
         if not context.shows(out):
             return new
         # The hook sees the real change, so decompositions add up. Written this way, watching changes no bit.

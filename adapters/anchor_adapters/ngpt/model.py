@@ -21,7 +21,7 @@ from anchor_adapters.frame import Frame
 from anchor_adapters.inputs import real_tokens
 from anchor_adapters.ngpt.architecture import Architecture, stream_axis
 from anchor_adapters.ngpt.block import Block, Embed, Unembed, unit
-from anchor_adapters.ngpt.contexts import Hooked
+from anchor_adapters.ngpt.contexts.hooked import Hooked
 from anchor_adapters.ngpt.generation import generate
 from anchor_adapters.ngpt.hooked_transformer import as_hooked_transformer
 from anchor_adapters.ngpt.text import TextMethods
@@ -119,12 +119,12 @@ class NGPT(TextMethods, WeightViews, HookedRootModule):
             past_kv_cache.previous_attention_mask, past_kv_cache.previous_tokens = frame.real.int(), frame.tokens
 
         residual = self.hook_embed(self.embed(tokens)) if start_at_layer is None else input
-        context = Hooked(self.architecture, frame, residual.dtype)
-        h = residual.movedim(-1, 0).contiguous()
+        context = Hooked.of(self.architecture, frame, residual.dtype)
+        h = residual.permute(2, 1, 0).contiguous()
         for layer in range(self.cfg.n_layers)[start_at_layer:stop_at_layer]:
             context.past = None if past_kv_cache is None else past_kv_cache[layer]
             h = self.blocks[layer](h, context)
-        residual = h.movedim(0, -1).contiguous()
+        residual = h.permute(2, 1, 0).contiguous()
         if stop_at_layer is not None:
             return residual
         if return_type is None:

@@ -1,0 +1,1 @@
+"""Arrangements of tokens for the same block: for hooks, for training, and for many short lines."""

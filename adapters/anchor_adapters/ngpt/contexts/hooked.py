@@ -1,0 +1,105 @@
+"""The context of the model's own forward pass."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+from transformer_lens.cache.key_value_cache_entry import TransformerLensKeyValueCacheEntry
+from transformer_lens.hook_points import HookPoint
+
+from anchor_adapters import cpu
+from anchor_adapters.frame import Frame
+from anchor_adapters.ngpt.architecture import Architecture
+from anchor_adapters.ngpt.block import Attention, Block, Context, Heads, States, rotation_at
+from anchor_adapters.ngpt.contexts.inference import Inference, are_many_and_short, attend_by_key
+
+
+@dataclass
+class Hooked(Context):
+    """Tokens as `[column, line]`, with every hook point live, padding and a KV cache."""
+
+    rotation: Float[Tensor, "2 2 half_head column #line"]
+    hidden: Bool[Tensor, "#line 1 query key"]
+    is_causal: bool
+    """Whether all lines are alike in hiding later tokens and nothing else."""
+    past: TransformerLensKeyValueCacheEntry | None = None
+
+    @staticmethod
+    def of(architecture: Architecture, frame: Frame, dtype: torch.dtype) -> "Hooked":
+        is_causal = architecture.line_mask_token is None and bool(frame.real.all())
+        position = frame.position[: 1 if is_causal else None, frame.start :].T.contiguous()
+        visible = _visible_keys(frame, architecture.line_mask_token)
+        return Hooked(rotation_at(position, architecture.n_head_dim, dtype), ~visible[:, None], is_causal)
+
+    def shows(self, point: HookPoint) -> bool:
+        return _is_hooked(point)
+
+    def tap(self, point: HookPoint, x: Tensor) -> Tensor:
+        if not self.shows(point):
+            return x
+        shown = point(x.movedim((-1, -2), (0, 1)).clone(memory_format=torch.contiguous_format))
+        return shown.movedim((0, 1), (-1, -2)).contiguous()
+
+    def through(self, block: Block, h: States) -> States:
+        """With no hook inside the block, many lines go through it a few at a time, and stay in the CPU's cache."""
+        size = max(cpu.NUMBERS_IN_CACHE // h[..., 0].numel(), 1)
+        edges = (block, block.hook_resid_pre, block.hook_resid_post)
+        if h.shape[-1] <= size or not h.is_cpu or any(_is_hooked(each) for each in set(block.modules()) - set(edges)):
+            return block.sublayers(h, self)
+        cpu.keep_working_memory()
+        parts = [self._part(slice(first, first + size)) for first in range(0, h.shape[-1], size)]
+        states = [block.sublayers(each.contiguous(), part) for each, part in zip(h.split(size, -1), parts, strict=True)]
+        if self.past is not None and not self.past.frozen:
+            pasts = [part.past for part in parts if part.past is not None]
+            self.past.past_keys = torch.cat([past.past_keys for past in pasts])
+            self.past.past_values = torch.cat([past.past_values for past in pasts])
+        return torch.cat(states, -1)
+
+    def attend(self, attention: Attention, q: Heads, k: Heads, v: Heads) -> Heads:
+        q, k, v = (x.permute(3, 0, 2, 1) for x in (q, *self._after_past(k, v)))
+        scores = attention.hook_attn_scores((q @ k.mT).masked_fill(self.hidden, -torch.inf))
+        pattern = scores.softmax(-1)
+        if self.shows(attention.hook_pattern):
+            pattern = attention.hook_pattern(pattern.clone())  # autograd needs the softmax's own output unedited
+        return (pattern @ v).permute(1, 3, 2, 0).contiguous()
+
+    def _after_past(self, k: Heads, v: Heads) -> tuple[Heads, Heads]:
+        if self.past is None:
+            return k, v
+        k, v = self.past.append(k.permute(3, 2, 0, 1), v.permute(3, 2, 0, 1))
+        return k.permute(2, 3, 1, 0), v.permute(2, 3, 1, 0)
+
+    def _part(self, lines: slice) -> "Hooked":
+        past = self.past
+        return (Hooked if torch.is_grad_enabled() else _Unwatched)(
+            self.rotation if self.is_causal else self.rotation[..., lines],
+            self.hidden if self.is_causal else self.hidden[lines],
+            self.is_causal,
+            past and replace(past, past_keys=past.past_keys[lines], past_values=past.past_values[lines]),
+        )
+
+
+class _Unwatched(Inference, Hooked):
+    def attend(self, attention: Attention, q: Heads, k: Heads, v: Heads) -> Heads:
+        if not self.is_causal or not are_many_and_short(q.shape[-1], self.hidden.shape[-1]):
+            return super().attend(attention, q, k, v)
+        keys, values = (x.contiguous().split(1, 2) for x in self._after_past(k, v))
+        return attend_by_key(q, keys, values, torch.empty_like(q))
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def _visible_keys(frame: Frame, line_end: int | None) -> Bool[Tensor, "#line query key"]:
+    key = torch.arange(frame.real.shape[1], device=frame.real.device)
+    query = key[frame.start :, None]
+    visible = (key <= query)[None]
+    if not frame.real.all():
+        visible = visible & (frame.real[:, None] | (key == query))  # a pad sees itself, so its softmax is finite
+    if line_end is not None:
+        ends = (frame.tokens == line_end) & frame.real
+        line = ends.cumsum(1) - ends.int()
+        visible = visible & (line[:, frame.start :, None] == line[:, None])
+    return visible
