@@ -1,9 +1,8 @@
 """An ActivationCache that knows its tokens and what hooks did to its stream, and never decomposes it wrongly."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,8 @@ from transformer_lens.utilities import Slice
 
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
-from anchor_adapters.passes import only_on, overriding, watch_passes
+from anchor_adapters.overrides import overriding
+from anchor_adapters.passes import watch_passes, watch_slices
 from anchor_adapters.stream import Model, Stream, slice_name
 
 
@@ -87,31 +87,6 @@ class StreamCache(ActivationCache):
     get_neuron_results = _unless_misleading("get_neuron_results")
     stack_neuron_results = _unless_misleading("stack_neuron_results")
     get_full_resid_decomposition = _unless_misleading("get_full_resid_decomposition", omits_writes=True)
-
-
-@contextmanager
-def watch_slices(model: Model, visit: Callable[[int, Tensor, Tensor], None]) -> Iterator[None]:
-    """Call `visit(slice, arriving, leaving)` with the states from before the first and after the last hook there."""
-    stream = Stream(model)
-    arriving: dict[int, Tensor] = {}
-
-    last: dict[int, Any] = {}
-
-    def before(index: int, args: tuple[Tensor]) -> None:
-        # Hooks may have been added since ours, and may work in place.
-        hooks: Any = stream.point(index)._forward_hooks
-        hooks.move_to_end(last[index].id)
-        arriving[index] = args[0].clone() if len(hooks) > 1 else args[0]
-
-    def after(index: int, _: Any, leaving: Tensor) -> None:
-        visit(index, arriving.pop(index), leaving)
-
-    with ExitStack() as stack:
-        for index in stream.slices:
-            point = stream.point(index)
-            stack.enter_context(point.register_forward_pre_hook(only_on(point, partial(before, index))))
-            last[index] = stack.enter_context(point.register_forward_hook(only_on(point, partial(after, index))))
-        yield
 
 
 def run_with_stream_cache(model: Model, run: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, StreamCache]:

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import secrets
 import shutil
 from typing import Any
 
@@ -11,7 +10,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from anchor_adapters.errors import AnchorHooksError
-from anchor_adapters.files import PathLike, local_path
+from anchor_adapters.files import PathLike, local_path, staging_path
 from anchor_adapters.runners import has_hooks
 from anchor_adapters.stream import Model, Stream, is_bridge
 
@@ -48,7 +47,7 @@ def export(model: Model, folder: PathLike) -> None:
             f"{type(plain).__name__} can't hold this bridge's processed weights: its logits would differ. "
             "Export a bridge without compatibility mode."
         )
-    staged = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    staged = staging_path(target)
     try:
         plain.save_pretrained(staged)
         if model.tokenizer is not None:

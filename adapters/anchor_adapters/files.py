@@ -90,9 +90,14 @@ def check_writable(folder: PathLike) -> None:
         raise AnchorHooksError(f"Can't write to {path}: {nearest} is not a folder that you can write in.")
 
 
+def staging_path(target: Path) -> Path:
+    """A fresh hidden name beside `target`, from where a rename is atomic."""
+    return target.with_name(f".{secrets.token_hex(8)}.tmp")
+
+
 def write_atomically(contents: dict[Path, bytes]) -> None:
     """Write every file beside its target first, so a full disk or a kill leaves the earlier files whole."""
-    staged = {path: path.with_name(f".{secrets.token_hex(8)}.tmp") for path in contents}
+    staged = {path: staging_path(path) for path in contents}
     try:
         for path, data in contents.items():
             if path.is_dir():

@@ -1,12 +1,11 @@
-"""Following a model's forward passes, to learn the padding and progress that its hooks are not told."""
+"""Following a model's forward passes, to learn what its hooks are not told, and what they did to the stream."""
 
-import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from types import MethodType
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,38 +14,10 @@ from transformer_lens.utilities import get_attention_mask
 
 from anchor_adapters.frame import Frame
 from anchor_adapters.inputs import is_text
+from anchor_adapters.overrides import only_on, overriding
 from anchor_adapters.stream import Model, Stream, is_bridge
 
 Listener = Callable[[Frame], None]
-
-
-@contextmanager
-def overriding(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """Replace one object's method for a while. `method` gets the method that it replaces, then the arguments.
-
-    Module hooks won't do: TransformerLens calls `forward` directly, and `generate` has none.
-    """
-    attributes, earlier, active = vars(owner), vars(owner).get(name), True
-
-    def replacement(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Bound through `self`, so that a deep copy made meanwhile is a plain model with its own weights.
-        original = earlier if earlier is not None and self is owner else getattr(type(self), name).__get__(self)
-        return method(original, *args, **kwargs) if active and self is owner else original(*args, **kwargs)
-
-    attributes[name] = ours = MethodType(replacement, owner)
-    try:
-        yield
-    finally:
-        active = False  # if contexts end out of order, a later override still calls this one
-        if attributes.get(name) is ours:
-            del attributes[name]
-            if earlier is not None:
-                attributes[name] = earlier
-
-
-def only_on(owner: Any, hook: Callable[..., Any]) -> Callable[..., Any]:
-    """A module hook that does nothing on a deep copy of `owner`, from which nobody could remove it."""
-    return lambda module, *arguments: hook(*arguments) if module is owner else None
 
 
 @contextmanager
@@ -73,7 +44,31 @@ def watch_passes(model: Model, listener: Listener) -> Iterator[None]:
         yield
 
 
-@functools.cache
+@contextmanager
+def watch_slices(model: Model, visit: Callable[[int, Tensor, Tensor], None]) -> Iterator[None]:
+    """Call `visit(slice, arriving, leaving)` with the states from before the first and after the last hook there."""
+    stream = Stream(model)
+    arriving: dict[int, Tensor] = {}
+    last: dict[int, Any] = {}
+
+    def before(index: int, args: tuple[Tensor]) -> None:
+        # Hooks may have been added since ours, and may work in place.
+        hooks: Any = stream.point(index)._forward_hooks
+        hooks.move_to_end(last[index].id)
+        arriving[index] = args[0].clone() if len(hooks) > 1 else args[0]
+
+    def after(index: int, _: Any, leaving: Tensor) -> None:
+        visit(index, arriving.pop(index), leaving)
+
+    with ExitStack() as stack:
+        for index in stream.slices:
+            point = stream.point(index)
+            stack.enter_context(point.register_forward_pre_hook(only_on(point, partial(before, index))))
+            last[index] = stack.enter_context(point.register_forward_hook(only_on(point, partial(after, index))))
+        yield
+
+
+@cache
 def _parameter_names(method: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(method).parameters)[1:]
 
@@ -140,7 +135,7 @@ class _Watcher:
             mask = self._padding_of(given) if mask is None else mask
             side = given.get("padding_side") or getattr(self.model.tokenizer, "padding_side", None)
             if mask is None and side == "left":
-                mask = self._guessed_padding(tokens, given)
+                mask = self._padding_in_ids(tokens, given)
             if mask is not None and past is not None:
                 mask = torch.cat([past.previous_attention_mask, mask.to(past.previous_attention_mask)], dim=1)
         self._announce(self._extend(tokens, states, mask, start), cached=past is not None)
@@ -172,14 +167,15 @@ class _Watcher:
         """The mask for padding that the model will add to text, or that `padding_side` declares."""
         inputs, side = given["input"], given.get("padding_side")
         if isinstance(inputs, Tensor) and side and not inputs.is_floating_point():
-            return self._guessed_padding(torch.atleast_2d(inputs), given)
+            return self._padding_in_ids(torch.atleast_2d(inputs), given)
         if isinstance(inputs, str) or not is_text(inputs):
             return None
         lengths = torch.tensor([self.model.to_tokens(line, given.get("prepend_bos")).shape[1] for line in inputs])
         real = torch.arange(int(lengths.max())) < lengths[:, None]
         return real.flip(1) if (side or self.model.tokenizer.padding_side) == "left" else real
 
-    def _guessed_padding(self, tokens: Tensor, given: dict[str, Any]) -> Tensor:
+    def _padding_in_ids(self, tokens: Tensor, given: dict[str, Any]) -> Tensor:
+        """The mask that TransformerLens makes for itself, once it has been told the side."""
         bos = self.model.cfg.default_prepend_bos if given.get("prepend_bos") is None else given["prepend_bos"]
         return get_attention_mask(self.model.tokenizer, tokens, bos, padding_side=given.get("padding_side"))
 

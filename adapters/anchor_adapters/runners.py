@@ -12,13 +12,13 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 
-from anchor_adapters.cache import watch_slices
 from anchor_adapters.cache_reading import BySlice
 from anchor_adapters.frame import Frame
 from anchor_adapters.ngpt.block import Block
 from anchor_adapters.ngpt.contexts.inference import are_many_and_short
 from anchor_adapters.ngpt.contexts.shared_prefixes import SharedPrefixes
-from anchor_adapters.passes import overriding
+from anchor_adapters.overrides import overriding
+from anchor_adapters.passes import watch_slices
 from anchor_adapters.stream import Stream, is_bridge
 
 EditStates = Callable[[int, Tensor], Tensor]

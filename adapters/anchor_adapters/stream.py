@@ -12,7 +12,7 @@ from transformer_lens.hook_points import HookPoint
 
 from anchor_adapters.errors import AnchorHooksError, brief, is_whole
 from anchor_adapters.frame import Frame, LineLayout
-from anchor_adapters.inputs import is_text, real_tokens, token_batch, token_ids, trailing_run
+from anchor_adapters.inputs import is_text, token_batch, token_ids, trailing_run
 
 Model = Any
 """The nGPT, a TransformerBridge or a HookedTransformer. They share no base class."""
@@ -85,10 +85,9 @@ class Stream:
         """Text or ids as one batch. Lines of different lengths are padded on the right."""
         if was_text := is_text(inputs):
             inputs = [self._encode(line) for line in ([inputs] if isinstance(inputs, str) else inputs)]
-        tokens, real = token_batch(inputs, self.model.cfg.d_vocab, self.special_token("pad") or 0)
-        if attention_mask is not None:
-            real = real_tokens(attention_mask, tokens.shape)
-        elif not was_text and real.all():
+        pad = self.special_token("pad") or 0
+        tokens, real = token_batch(inputs, self.model.cfg.d_vocab, pad, attention_mask=attention_mask)
+        if attention_mask is None and not was_text and real.all():
             real = self.unpadded_part(tokens)
         frame = Frame(real.to(self.device), tokens.to(self.device))
         if not frame.lengths.all():

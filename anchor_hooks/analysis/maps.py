@@ -128,13 +128,11 @@ def enforce_contract(errors: xr.DataArray, dtype: torch.dtype = torch.float32) -
 @torch.no_grad()
 def _measure(name: str, metric: metrics.Metric, trace: Trace, splits: bool = True) -> xr.DataArray:
     def in_parts(trace: Trace) -> torch.Tensor:
-        states = trace.stored(trace.slices[0])
-        size = max(cpu.NUMBERS_IN_CACHE // states[0].numel(), 1)
+        runs = cpu.cache_sized(trace.stored(trace.slices[0]))
         # Taking logits runs a language model, and hooks on it may expect every line.
-        if len(states) <= size or not splits or not states.is_cpu or has_hooks(trace.stream):
+        if len(runs) == 1 or not splits or has_hooks(trace.stream):
             return metric.measure(trace)
-        cpu.keep_working_memory()
-        return torch.cat([metric.measure(trace.part(slice(at, at + size))) for at in range(0, len(states), size)])
+        return torch.cat([metric.measure(trace.part(lines)) for lines in runs])
 
     values = measured(name, replace(metric, measure=in_parts), trace)
     return labelled(name, metric, values, coordinates(trace.stream, trace.frame, trace.slices))

@@ -14,7 +14,6 @@ from anchor_hooks.hooks.plan import Pass
 from anchor_hooks.hooks.positions import Positions
 from anchor_hooks.subspaces.geometry import angle, widened
 
-PerToken = Float[Tensor, "line column"]
 _EQUALS, _LAST = Positions.of("="), Positions.of(-1)
 
 

@@ -14,7 +14,8 @@ from anchor_adapters.cache import giving_stream_caches
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
 from anchor_adapters.inputs import as_tensor, real_tokens
-from anchor_adapters.passes import only_on, watch_passes
+from anchor_adapters.overrides import only_on
+from anchor_adapters.passes import watch_passes
 from anchor_adapters.stream import Model
 from anchor_hooks.hooks.plan import Pass, Plan
 

@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from anchor_adapters import cpu
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
 from anchor_adapters.stream import Stream
@@ -21,6 +23,9 @@ class Site(NamedTuple):
     frame: Frame
     selected: Mask | None
     """None where every state is selected."""
+
+
+Actions = list[tuple["Operator", Site]]
 
 
 class Plan:
@@ -49,7 +54,7 @@ class Plan:
 
     def for_pass(self, frame: Frame, masks: list[Mask | None] | None = None) -> "Pass":
         """Give `masks` if the states are laid out in some other way than the frame's new columns."""
-        actions: dict[int, list[tuple[Operator, Site]]] = {}
+        actions: dict[int, Actions] = {}
         for (operator, subspaces), mask in zip(self.steps, masks or self.masks(frame), strict=True):
             if mask is not None and not mask.any():
                 continue
@@ -60,10 +65,23 @@ class Plan:
 
 
 class Pass(NamedTuple):
-    actions: "dict[int, list[tuple[Operator, Site]]]"
+    actions: dict[int, Actions]
     on_sphere: bool
 
     def edit(self, index: int, states: Tensor) -> Tensor:
-        for operator, site in self.actions.get(index, ()):
+        actions, runs = self.actions.get(index, []), cpu.cache_sized(states)
+        if len(runs) > 1 and actions and not states.requires_grad and all(each.tokenwise for each, _ in actions):
+            return torch.cat([self._act(_narrowed(actions, lines), states[lines]) for lines in runs])
+        return self._act(actions, states)
+
+    def _act(self, actions: Actions, states: Tensor) -> Tensor:
+        for operator, site in actions:
             states = operator.act(states, site, self.on_sphere)
         return states
+
+
+def _narrowed(actions: Actions, lines: slice) -> Actions:
+    return [
+        (operator, site if site.selected is None else site._replace(selected=site.selected[lines]))
+        for operator, site in actions
+    ]

@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from anchor_adapters.cache import StreamCache, watch_slices
+from anchor_adapters.cache import StreamCache
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
 from anchor_adapters.inputs import trailing_run
-from anchor_adapters.passes import watch_passes
+from anchor_adapters.passes import watch_passes, watch_slices
 from anchor_adapters.stream import Model, Stream
 
 

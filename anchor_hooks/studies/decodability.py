@@ -9,11 +9,10 @@ import xarray as xr
 
 import anchor_hooks as ah
 from anchor_hooks.studies import gates
-from anchor_hooks.studies.page import Chapter, Figure, Panel, Section, Spread, Table, number
+from anchor_hooks.studies.page import Chapter, Figure, Panel, Section, Spread, Table, named, number
 from anchor_hooks.studies.published import ANCHORED, CONDITIONS, CONTROL, LATE_OP2_R2
 from anchor_hooks.studies.scoring import LINES, TARGETS
 from anchor_hooks.studies.statistics import noise_floor, seed_variance
-from anchor_hooks.studies.suppression_results import named
 
 Conditions = dict[str, xr.Dataset]
 

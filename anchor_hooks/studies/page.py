@@ -11,6 +11,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
+import anchor_hooks as ah
 from anchor_hooks.studies.gates import Verdict
 from anchor_hooks.studies.statistics import plain
 
@@ -29,6 +30,10 @@ class Spread(NamedTuple):
 
 class Swatch(str):
     """A color token, shown beside its color."""
+
+    @staticmethod
+    def of(color: int) -> "Swatch":
+        return Swatch(ah.colors.NAMES[color])
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,11 @@ class Chapter:
     verdicts: dict[str, Verdict]
     sections: list[Section] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)
+
+
+def named(values: xr.DataArray, name: str) -> xr.DataArray:
+    """With the name that an axis should show, and no other attributes."""
+    return values.drop_attrs().assign_attrs(long_name=name)
 
 
 def number(value: float, digits: int = 3) -> str:

@@ -11,9 +11,10 @@ import xarray as xr
 
 import anchor_hooks as ah
 from anchor_adapters.files import Location, PathLike, local_path, reading, write_atomically
-from anchor_hooks.studies import decodability, gates, published, suppression
+from anchor_hooks.studies import decodability, gates, published
 from anchor_hooks.studies.page import Chapter, Spread, Table, number
 from anchor_hooks.studies.statistics import plain
+from anchor_hooks.studies.suppression import hypotheses
 
 STUDIES = ("suppression", "probes")
 RESULTS_VERSION = 1
@@ -107,7 +108,7 @@ class Study:
     def _chapters(self) -> dict[str, Chapter]:
         scores, chapters = self._part("suppression"), {}
         if "suppression" in self.about["studies"]:
-            chapters["suppression"] = suppression.chapter(scores.get(published.ANCHORED), scores.get(published.CONTROL))
+            chapters["suppression"] = hypotheses.chapter(scores.get(published.ANCHORED), scores.get(published.CONTROL))
         if "probes" in self.about["studies"]:
             chapters["probes"] = decodability.chapter(self._part("probes"))
         return chapters

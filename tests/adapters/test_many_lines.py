@@ -31,10 +31,11 @@ def in_parts(request, monkeypatch):
 
 @pytest.mark.parametrize("options", VARIANTS)
 @pytest.mark.parametrize("mask", [None, RAGGED], ids=["full", "padded"])
-@pytest.mark.parametrize("grad", [False, True])
-def test_logits_are_the_same(in_parts, options, mask, grad):
+@torch.no_grad()
+def test_edited_logits_are_the_same(in_parts, options, mask):
     model = tiny_ngpt(**options)
-    with torch.set_grad_enabled(grad), ah.Project(direction()).at(1, -1).applied(model):
+    edit = ah.Project(direction()).at(1, ah.Token(2)) >> ah.Apply(lambda states: states + states.mean(0)).at(2)
+    with edit.applied(model):
         close(in_parts(lambda: model(TOKENS, attention_mask=mask)), model(TOKENS, attention_mask=mask))
 
 
@@ -46,12 +47,13 @@ def test_other_dtypes_stay_as_they_are(in_parts, ngpt, dtype):
     close(logits, ngpt(TOKENS), 32 * torch.finfo(dtype).eps)
 
 
-def test_gradients_are_the_same(in_parts, ngpt):
+def test_a_pass_that_keeps_its_graph_gives_the_same_gradients(ngpt, monkeypatch):
     def gradients():
-        return torch.autograd.grad(ngpt(TOKENS, return_type="loss"), list(ngpt.parameters()))
+        return torch.autograd.grad(ngpt(TOKENS, return_type="loss"), ngpt.W_E)[0]
 
-    for found, expected in zip(in_parts(gradients), gradients(), strict=True):
-        close(found, expected)
+    whole = gradients()
+    monkeypatch.setattr(cpu, "NUMBERS_IN_CACHE", WIDTH)
+    close(gradients(), whole)
 
 
 @pytest.mark.parametrize("mask", [None, RAGGED], ids=["full", "padded"])

@@ -42,14 +42,12 @@ class Hooked(Context):
         return shown.movedim((0, 1), (-1, -2)).contiguous()
 
     def through(self, block: Block, h: States) -> States:
-        """With no hook inside the block, many lines go through it a few at a time, and stay in the CPU's cache."""
-        size = max(cpu.NUMBERS_IN_CACHE // h[..., 0].numel(), 1)
-        edges = (block, block.hook_resid_pre, block.hook_resid_post)
-        if h.shape[-1] <= size or not h.is_cpu or any(_is_hooked(each) for each in set(block.modules()) - set(edges)):
+        """If nothing looks inside the block, many lines go through it a few at a time."""
+        runs = cpu.cache_sized(h, -1)
+        if len(runs) == 1 or torch.is_grad_enabled() or _has_hooks_inside(block):
             return block.sublayers(h, self)
-        cpu.keep_working_memory()
-        parts = [self._part(slice(first, first + size)) for first in range(0, h.shape[-1], size)]
-        states = [block.sublayers(each.contiguous(), part) for each, part in zip(h.split(size, -1), parts, strict=True)]
+        parts = [self._part(lines) for lines in runs]
+        states = [block.sublayers(h[..., lines].contiguous(), part) for lines, part in zip(runs, parts, strict=True)]
         if self.past is not None and not self.past.frozen:
             pasts = [part.past for part in parts if part.past is not None]
             self.past.past_keys = torch.cat([past.past_keys for past in pasts])
@@ -70,9 +68,9 @@ class Hooked(Context):
         k, v = self.past.append(k.permute(3, 2, 0, 1), v.permute(3, 2, 0, 1))
         return k.permute(2, 3, 1, 0), v.permute(2, 3, 1, 0)
 
-    def _part(self, lines: slice) -> "Hooked":
+    def _part(self, lines: slice) -> "_Unwatched":
         past = self.past
-        return (Hooked if torch.is_grad_enabled() else _Unwatched)(
+        return _Unwatched(
             self.rotation if self.is_causal else self.rotation[..., lines],
             self.hidden if self.is_causal else self.hidden[lines],
             self.is_causal,
@@ -90,6 +88,10 @@ class _Unwatched(Inference, Hooked):
 
 def _is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def _has_hooks_inside(block: Block) -> bool:
+    return any(map(_is_hooked, set(block.modules()) - {block, block.hook_resid_pre, block.hook_resid_post}))
 
 
 def _visible_keys(frame: Frame, line_end: int | None) -> Bool[Tensor, "#line query key"]:

@@ -1,6 +1,6 @@
 """One condition's scores over its seeds, and the table rows that recur in the suppression study."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import xarray as xr
 
@@ -8,15 +8,10 @@ from anchor_hooks.studies import gates
 from anchor_hooks.studies.page import Spread, number
 from anchor_hooks.studies.statistics import seed_agreement, summarize, with_outcomes
 
-
-def named(values: xr.DataArray, name: str) -> xr.DataArray:
-    """With the name that an axis should show, and no other attributes."""
-    return values.drop_attrs().assign_attrs(long_name=name)
+TWO_GROUPS = {"red": "red", "nonred": "non-red"}
 
 
 class Results:
-    GROUPS: ClassVar = {"red": "red", "nonred": "non-red", "all": "all"}
-
     def __init__(self, scores: xr.Dataset, label: str) -> None:
         self.label, self.lines, self.summary = label, with_outcomes(scores), summarize(scores)
         self.seed_agreement = seed_agreement(scores.prediction.sel(edit="primary"))

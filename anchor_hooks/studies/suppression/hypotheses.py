@@ -7,12 +7,14 @@ import numpy as np
 import xarray as xr
 
 import anchor_hooks as ah
-from anchor_hooks.studies import gates, suppression_extras
+from anchor_hooks.studies import gates
 from anchor_hooks.studies.arms import ARMS
-from anchor_hooks.studies.page import Chapter, Figure, Panel, Section, Spread, Table, number
+from anchor_hooks.studies.page import Chapter, Figure, Panel, Section, Spread, Table, named, number
 from anchor_hooks.studies.published import ANCHORED
 from anchor_hooks.studies.scoring import LINES
-from anchor_hooks.studies.suppression_results import Results, named
+from anchor_hooks.studies.suppression import answers, comparisons, exploratory
+from anchor_hooks.studies.suppression.panels import map_panel
+from anchor_hooks.studies.suppression.results import TWO_GROUPS, Results
 
 _ARM_NOTES = (
     "primary projects the axis out at every site; operands only at op1 and op2; embedding only at slice 0; last only "
@@ -24,7 +26,7 @@ def chapter(anchored: xr.Dataset | None, control: xr.Dataset | None) -> Chapter:
     title, calibration = "Suppressing red", None if control is None else Results(control, "un-anchored")
     if anchored is None:
         missing = dict.fromkeys(gates.HYPOTHESES["suppression"], gates.unscored(f"There are no {ANCHORED} runs."))
-        return Chapter(title, missing, suppression_extras.post_hoc(None, calibration))
+        return Chapter(title, missing, comparisons.post_hoc(None, calibration))
     results = Results(anchored, "anchored")
     arms = [(results, arm) for arm in ARMS] + ([(calibration, "primary")] if calibration else [])
     sections = [
@@ -33,10 +35,10 @@ def chapter(anchored: xr.Dataset | None, control: xr.Dataset | None) -> Chapter:
         _grading(results, arms),
         _bound(results),
         _permanence(results),
-        suppression_extras.undesigned_response(results),
-        *suppression_extras.post_hoc(results, calibration),
-        suppression_extras.noise_floors(results, calibration),
-        *suppression_extras.exploratory(results),
+        answers.undesigned_response(results),
+        *comparisons.post_hoc(results, calibration),
+        comparisons.noise_floors(results, calibration),
+        *exploratory.sections(results),
     ]
     return Chapter(title, verdicts(results), sections, _published_counterparts(results))
 
@@ -47,9 +49,10 @@ def verdicts(results: Results) -> dict[str, gates.Verdict]:
 
 
 def _bite(results: Results, calibration: Results | None) -> Section:
+    groups = TWO_GROUPS | {"all": "all"}
     rows = [
         {"condition": each.label, "pass": arm}
-        | {f"{label} lines": Spread.of(each.get("accuracy", arm, group)) for group, label in Results.GROUPS.items()}
+        | {f"{label} lines": Spread.of(each.get("accuracy", arm, group)) for group, label in groups.items()}
         for each in filter(None, (results, calibration))
         for arm in ("clean", "primary")
     ]
@@ -124,7 +127,7 @@ def _bound(results: Results) -> Section:
     ]
     maps = {"Clean: the bound": bound, "Arriving under the primary intervention": write}
     panels = [
-        suppression_extras.map_panel(title, named(each.copy(data=np.sin(each.values)), "|alignment|"), limit=1)
+        map_panel(title, named(each.copy(data=np.sin(each.values)), "|alignment|"), limit=1)
         for title, each in maps.items()
     ]
     judged = results.judge("primary")
@@ -155,7 +158,7 @@ def _permanence(results: Results) -> Section:
 
 
 def _published_counterparts(results: Results) -> dict[str, Any]:
-    answers, embedded = results.get("red_answers", "primary"), results.summary.mean_alignment.sel(group="all", slice=0)
+    kinds, embedded = results.get("red_answers", "primary"), results.summary.mean_alignment.sel(group="all", slice=0)
     return {
         **{
             f"red accuracy, {arm}": Spread.of(results.get("accuracy", arm, "red"))
@@ -164,7 +167,7 @@ def _published_counterparts(results: Results) -> dict[str, Any]:
         **{f"non-red deficit, {arm}": Spread.of(results.deficit(arm)) for arm in ("primary", "operands")},
         "damage by dose bin": results.bins_in_words("primary"),
         "seed agreement on red answers": results.seed_agreement,
-        "share of red answers that are neighbors": Spread.of(answers.sel(kind="neighbor") / answers.sum("kind")),
+        "share of red answers that are neighbors": Spread.of(kinds.sel(kind="neighbor") / kinds.sum("kind")),
         "amplification": Spread.of(results.amplification("primary")),
         "embedding alignment of +": Spread.of(embedded.sel(position=1)),
         "embedding alignment of =": Spread.of(embedded.sel(position=3)),

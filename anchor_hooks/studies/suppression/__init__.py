@@ -1,0 +1,1 @@
+"""The suppression study's chapter of the report."""
