@@ -41,6 +41,7 @@ _CONFIGS = {
         num_attention_heads=4,
         word_embed_proj_dim=WIDTH,
     ),
+    "mixtral": lambda: transformers.MixtralConfig(**_GROUPED, num_local_experts=3),
     "olmo2": lambda: transformers.Olmo2Config(**_GROUPED, eos_token_id=1),
     "granite": lambda: transformers.GraniteConfig(
         **_GROUPED, residual_multiplier=0.3, embedding_multiplier=4.0, logits_scaling=3.0

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -36,6 +37,29 @@ def test_a_version_1_study_opens_with_its_tables():
     study = ah.Study.open(DATA / "study-v1")
     assert study.tables["before_op2"] == saved["tables"]["before_op2"]
     assert study.verdicts["probes"]["H1"]["verdict"] == saved["verdicts"]["probes"]["H1"]["verdict"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_study_that_an_editor_saved_again_opens_the_same(tmp_path, encoding):
+    results = shutil.copytree(DATA / "study-v1", tmp_path / "study") / "results.json"
+    results.write_text(f"\n{results.read_text()}\n\n", encoding, newline="\r\n")
+    assert repr(ah.Study.open(results.parent)) == repr(ah.Study.open(DATA / "study-v1"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"probes"\n', '"Probes"\n', "its studies are .'Probes'."),
+        ('"probes-lam0"', '"../probes-lam0"', "its arrays are"),
+        ('"quick": false,', "", "'quick'"),
+        ('"format_version": 1', '"format_version": 2', "Upgrade"),
+    ],
+)
+def test_a_study_with_altered_results_is_refused_and_not_opened_in_part(tmp_path, old, new, message):
+    results = shutil.copytree(DATA / "study-v1", tmp_path / "study") / "results.json"
+    results.write_text(results.read_text().replace(old, new))
+    with refused(message):
+        ah.Study.open(results.parent)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap reads /proc")

@@ -1,6 +1,7 @@
 """Real pretrained models, with their tokenizers."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -119,3 +120,9 @@ def test_ablation_and_export(lm, gender, tmp_path):
     ah.export(ablated, tmp_path)
     close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(cache.frame.tokens).logits, logits, 2e-3)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).decode(cache.frame.tokens[0]).endswith(PROMPTS[1])
+
+
+def test_shaded_text_keeps_characters_that_take_several_tokens(lm, gender):
+    text = "Zoë ate 寿司 🍣 today"
+    cache = ah.cache_stream(lm, text)
+    assert text in "".join(re.findall(r">([^<]*)</span>", ah.plot.tokens(ah.alignment(cache, gender), cache).html))

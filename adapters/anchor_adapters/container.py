@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from anchor_adapters.errors import AnchorHooksError, brief
+from anchor_adapters.errors import AnchorHooksError, brief, is_whole
 
 HEAD_BYTES = 512
 
@@ -32,6 +32,12 @@ def refuse_pickle(head: bytes) -> None:
             "it is a pickle or a zip archive, as torch.save writes. Those can run code, so they are never loaded. "
             "Use a file written by `save`."
         )
+
+
+def check_version(found: object, readable: int) -> None:
+    if found != readable:
+        mend = "Upgrade anchor_hooks." if is_whole(found) else "Get a fresh copy."
+        raise AnchorHooksError(f"its format version is {brief(found)}, and this release reads {readable}. {mend}")
 
 
 @dataclass(frozen=True)
@@ -57,11 +63,7 @@ class Format:
             raise AnchorHooksError(f"it is truncated, padded or damaged ({error}). Get a fresh copy.") from error
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         entry = json.loads(header["__metadata__"][f"anchor_hooks.{self.kind}"])
-        if entry["format_version"] != self.version:
-            raise AnchorHooksError(
-                f"its format version is {brief(entry['format_version'])}, and this release reads {self.version}. "
-                "Upgrade anchor_hooks."
-            )
+        check_version(entry["format_version"], self.version)
         if entry["sha256"] != _checksum(entry["document"], tensors):
             raise AnchorHooksError("its contents don't match their hash, so it is damaged. Get a fresh copy.")
         return entry["document"], tensors

@@ -38,6 +38,6 @@ def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int
 def real_number(name: str, value: Any, low: float = -1e30, high: float = 1e30) -> float:
     value = value.item() if getattr(value, "ndim", None) == 0 else value
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= value <= high:  # type: ignore[operator]
-        floor, ceiling = f" of at least {low:g}" * (low > -1e30), f" up to {high:g}" * (high < 1e30)
-        raise AnchorHooksError(f"{name} must be a finite number{floor}{ceiling}, not {brief(value)}.")
+        span = f" from {low:g} to {high:g}" if high < 1e30 else f" of at least {low:g}" * (low > -1e30)
+        raise AnchorHooksError(f"{name} must be a finite number{span}, not {brief(value)}.")
     return float(value)

@@ -43,10 +43,8 @@ def export(model: Model, folder: PathLike) -> None:
     with Stream(model).evaluating():
         expected = model(tokens).cpu()
     if not logits_agree(plain(tokens.cpu()).logits, expected, model.W_E.dtype):
-        raise AnchorHooksError(
-            f"{type(plain).__name__} can't hold this bridge's processed weights: its logits would differ. "
-            "Export a bridge without compatibility mode."
-        )
+        mend = "Export a bridge without compatibility mode." if model.compatibility_mode else "It can't be exported."
+        raise AnchorHooksError(f"With this bridge's weights, {type(plain).__name__} gives other logits. {mend}")
     staged = staging_path(target)
     try:
         plain.save_pretrained(staged)
@@ -65,7 +63,8 @@ def _plain_model(bridge: Model) -> Any:
     config.tie_word_embeddings, config.output_attentions = False, False
     with torch.random.fork_rng(devices=[]):
         plain = type(wrapped)._from_config(config, dtype=bridge.W_E.dtype).eval()
-    plain.generation_config = copy.deepcopy(wrapped.generation_config)
+    if wrapped.can_generate():
+        plain.generation_config = copy.deepcopy(wrapped.generation_config)
     weights = {name.replace("._original_component", ""): each for name, each in wrapped.state_dict().items()}
     for name, target in plain.state_dict().items():
         source = _fused(name, weights, plain, bridge.cfg.n_heads) if _is_fused(name) else weights.get(name)
@@ -73,7 +72,7 @@ def _plain_model(bridge: Model) -> Any:
             raise AnchorHooksError(f"This bridge has no counterpart of {type(plain).__name__}'s {name} to export.")
         target.copy_(source)
     head, bias = plain.get_output_embeddings(), bridge.unembed.original_component.bias
-    norm = plain.get_submodule(bridge.ln_final.name)
+    norm = plain.get_submodule(bridge.ln_final.name) if hasattr(bridge, "ln_final") else None
     if head.bias is None and bias is not None and bias.any() and isinstance(norm, nn.LayerNorm):
         _absorb_bias(head, norm, bias.cpu())
     return plain

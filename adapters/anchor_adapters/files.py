@@ -1,5 +1,6 @@
 """Reading files from any fsspec location, and writing them so that a failure loses nothing."""
 
+import json
 import os
 import secrets
 from collections.abc import Iterator
@@ -70,6 +71,8 @@ def reading(location: object) -> Iterator[None]:
         yield
     except (AnchorHooksError, OSError) as error:
         raise AnchorHooksError(f"Can't load {location}: {error}") from error
+    except json.JSONDecodeError as error:
+        raise AnchorHooksError(f"Can't load {location}: it is not valid JSON ({error}).") from error
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
         raise AnchorHooksError(
             f"Can't load {location}: it is malformed ({type(error).__name__}: {str(error)[:200]}). Get a fresh copy."

@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformer_lens.utilities import get_attention_mask
 
@@ -112,9 +113,13 @@ class _Watcher:
 
     def transformers_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tokens = args[0] if args else kwargs.get("input_ids")
-        past, mask = kwargs.get("past_key_values"), kwargs.get("attention_mask")
-        start = 0 if past is None else int(past.get_seq_length())
-        frame = self._extend(tokens, kwargs.get("inputs_embeds"), self.text_mask if mask is None else mask, start)
+        states, mask = kwargs.get("inputs_embeds"), kwargs.get("attention_mask")
+        # Found by kind, since its name depends on the architecture and on the version of transformers.
+        past = next((value for value in kwargs.values() if hasattr(value, "get_seq_length")), None)
+        start = self._columns_in(past)
+        frame = self._extend(tokens, states, self.text_mask if mask is None else mask, start or 0)
+        if start is None:
+            frame = replace(frame, blind_spot="its recurrent state was filled earlier, and doesn't record its length")
         self._announce(frame, cached=past is not None or bool(kwargs.get("use_cache")))
 
     def note_embedded(self, args: tuple[Tensor, ...]) -> None:
@@ -163,6 +168,14 @@ class _Watcher:
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(_parameter_names(type(self.model).forward), args, strict=False)) | kwargs
 
+    def _columns_in(self, past: Any) -> int | None:
+        try:
+            return 0 if past is None else int(past.get_seq_length())
+        except ValueError:  # a model with no attention, such as Mamba, so we count for it
+            if not past.has_previous_state():
+                return 0
+            return None if self.last is None or self.last.blind_spot else self.last.real.shape[1]
+
     def _padding_of(self, given: dict[str, Any]) -> Tensor | None:
         """The mask for padding that the model will add to text, or that `padding_side` declares."""
         inputs, side = given["input"], given.get("padding_side")
@@ -186,6 +199,8 @@ class _Watcher:
         blind_spot = None
         if mask is None and tokens is not None and not start and self.generation is None:
             mask = Stream(self.model).unpadded_part(tokens)
+        elif mask is None and self.generation and self.last and self.last.real.shape == (len(new), start):
+            mask = F.pad(self.last.real, (0, new.shape[1]), value=True)  # recurrent models get the mask only once
         elif mask is not None and getattr(mask, "shape", None) != shape:
             mask, blind_spot = None, f"its attention mask is not of shape {list(shape)}, as under a static KV cache"
         if start and tokens is not None:

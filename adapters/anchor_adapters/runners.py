@@ -102,8 +102,8 @@ class Runner:
         def hand_on(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if self._block_output is None:  # whether blocks return a tuple depends on the architecture
                 self._block_output = original(*args, **kwargs)
-            if isinstance(self._block_output, tuple):
-                return (states, *self._block_output[1:])
+            if isinstance(self._block_output, tuple | list):
+                return type(self._block_output)([states, *self._block_output[1:]])
             return states.permute(2, 1, 0).contiguous() if self.stream.on_sphere else states
 
         with ExitStack() as stack:

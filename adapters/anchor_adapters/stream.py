@@ -32,6 +32,8 @@ class Stream:
     model: Model
 
     def __post_init__(self) -> None:
+        if hasattr(self.model, "decoder_blocks"):
+            raise AnchorHooksError("This model has an encoder and a decoder, and edits need a single stream.")
         if not all(hasattr(self.model, name) for name in ("cfg", "blocks", "run_with_hooks")):
             raise AnchorHooksError(
                 f"Expected a TransformerLens model with one stack of blocks, not a {type(self.model).__name__}. "
@@ -49,6 +51,12 @@ class Stream:
     @property
     def on_sphere(self) -> bool:
         return getattr(self.model.cfg, "stream_on_sphere", False)
+
+    @property
+    def can_skip_blocks(self) -> bool:
+        """Whether later blocks need nothing from earlier ones but the stream. Gemma 4's read their keys and values."""
+        config = self.model.original_model.config.get_text_config() if is_bridge(self.model) else None
+        return not getattr(config, "num_kv_shared_layers", 0)
 
     @property
     def layout(self) -> LineLayout | None:

@@ -34,6 +34,7 @@ def rewritten(model: Model, rewrite: Callable[[Tensor], Tensor]) -> Model:
 
 def writer_hook_names(model: Model) -> list[str]:
     """The hook points whose outputs add up to an additive stream."""
+    _check_embedding(model)
     names = ["hook_embed", "hook_pos_embed"] if hasattr(model, "pos_embed") else ["hook_embed"]
     kinds = ("attn",) if model.cfg.attn_only else ("attn", "mlp")
     names += [f"blocks.{layer}.hook_{kind}_out" for layer in range(model.cfg.n_layers) for kind in kinds]
@@ -45,13 +46,14 @@ def writer_hook_names(model: Model) -> list[str]:
 
 def _writers(model: Model) -> Iterator[tuple[Tensor, int]]:
     """Each weight that writes the stream, with its axis that faces the stream."""
+    _check_embedding(model)
     layers = [(model.embed, "E"), *([(model.pos_embed, "pos")] if hasattr(model, "pos_embed") else [])]
     try:
         for block in model.blocks:
             if any(getattr(block, name, None) is not None for name in ("ln1_post", "ln2_post")):
                 raise AnchorHooksError(
                     "This architecture normalizes each sublayer's output and scales it coordinate by coordinate, "
-                    "which puts back what its weights leave out. Use ah.ablation_hooks or ah.Project instead."
+                    "which puts back what its weights leave out. Use ah.Project instead."
                 )
             layers.append((block.attn.o if is_bridge(model) else block.attn, "O"))
             if not model.cfg.attn_only:
@@ -71,9 +73,14 @@ def _writers(model: Model) -> Iterator[tuple[Tensor, int]]:
                 yield bias, 0
     except AttributeError as error:
         raise AnchorHooksError(
-            f"Can't find every weight that writes this model's stream, as with a mixture of experts ({error}). "
-            "Use ah.Project instead."
+            "Can't find every weight that writes this model's stream. Each block must be one attention and one MLP, "
+            f"not a mixture of experts or a recurrent layer ({error}). Use ah.Project instead."
         ) from error
+
+
+def _check_embedding(model: Model) -> None:
+    if model.W_E.shape[1] != model.cfg.d_model:
+        raise AnchorHooksError("This model's embedding is projected before it enters the stream. Use ah.Project.")
 
 
 def _untied_copy(model: Model) -> Model:

@@ -50,7 +50,8 @@ class Batch:
         if not edit.actions:
             return clean
         first = min(edit.actions)
-        arriving, leaving = clean.runner.run(edit.edit, None if self.hooked else (first, clean.leaving[first]))
+        skips = self.stream.can_skip_blocks and not self.hooked
+        arriving, leaving = clean.runner.run(edit.edit, (first, clean.leaving[first]) if skips else None)
         return Trace(clean.runner, clean.arriving | arriving, clean.leaving | leaving, clean, edit)
 
 
@@ -66,7 +67,8 @@ def in_batches(
 
     `read` is the columns that `work` looks at. By default a batch is as many lines as keep a slice's states in cache.
     """
-    read = read or range(frame.real.shape[1])
+    # In other models a state may depend on later tokens, through bidirectional attention or a length-scaled rotation.
+    read = read if read and stream.on_sphere else range(frame.real.shape[1])
     lines, columns, hooked = len(frame.real), read.stop, has_hooks(stream)
     side_by_side = stream.device.type == "cpu" and tokenwise and not hooked
     threads = cpu.thread_count() if side_by_side and PackedRunner.suits(stream, frame, columns) else 1

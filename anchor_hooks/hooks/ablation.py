@@ -42,14 +42,19 @@ def ablation_hooks(model: Model, subspace: Subspace) -> list[tuple[str, Callable
 
     `Project` at every slice differs, as it leaves each MLP to read what the attention just before it wrote.
     """
-    if Stream(model).on_sphere:
+    stream = Stream(model)
+    if stream.on_sphere:
         raise AnchorHooksError("Ablating the nGPT renormalizes its weights, which no hook reproduces. Use ah.Project.")
     remove = _remover(model, subspace)
 
     def without_subspace(output: Tensor, hook: Any) -> Tensor:
         return remove(output)
 
-    return [(name, without_subspace) for name in writer_hook_names(model)]
+    hooks = [(name, without_subspace) for name in writer_hook_names(model)]
+    if not has_hooks(stream):  # which could write anything
+        with stream.evaluating(), model.hooks(fwd_hooks=hooks):
+            _logits_without(subspace, model)
+    return hooks
 
 
 def _remover(model: Model, subspace: Subspace) -> Callable[[Tensor], Tensor]:
@@ -64,14 +69,21 @@ def _remover(model: Model, subspace: Subspace) -> Callable[[Tensor], Tensor]:
 
 @torch.no_grad()
 def _verify(model: Model, twin: Model, subspace: Subspace) -> None:
-    tokens, dtype = sample_tokens(model), model.W_E.dtype
-    with record(twin) as recording:
-        logits = twin(tokens)
-    carried = max(float(subspace.alignment(recording.states(index)).abs().max()) for index in recording.stream.slices)
-    if not carried <= max(1e-4, 2 * torch.finfo(dtype).eps):
-        raise AnchorHooksError(
-            f"With its writing weights ablated, this model's stream still has an alignment of {carried:.2g}. "
-            "Something else rescales the stream or writes to it. Use ah.Project instead."
-        )
-    if not logits_agree(logits, model.run_with_hooks(tokens, fwd_hooks=ablation_hooks(model, subspace)), dtype):
+    logits = _logits_without(subspace, twin)
+    expected = model.run_with_hooks(sample_tokens(model), fwd_hooks=ablation_hooks(model, subspace))
+    if not logits_agree(logits, expected, model.W_E.dtype):
         raise AnchorHooksError("The ablated weights don't give the same logits as their hook form. Use ah.Project.")
+
+
+@torch.no_grad()
+def _logits_without(subspace: Subspace, model: Model) -> Tensor:
+    """The logits for a sample, having checked that no slice carried the subspace."""
+    with record(model) as recording:
+        logits = model(sample_tokens(model))
+    carried = max(float(subspace.alignment(recording.states(index)).abs().max()) for index in recording.stream.slices)
+    if not carried <= max(1e-4, 2 * torch.finfo(model.W_E.dtype).eps):
+        raise AnchorHooksError(
+            "With the subspace gone from its embeddings, attention and MLPs, this model's stream still has an "
+            f"alignment of {carried:.2g}. Something else rescales the stream or writes to it. Use ah.Project instead."
+        )
+    return logits

@@ -1,17 +1,22 @@
 """Text with each token shaded by a value, for notebooks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jinja2
 import numpy as np
 import xarray as xr
+from jaxtyping import Int
+from torch import Tensor
 
 from anchor_adapters.cache_reading import CacheReader
 from anchor_adapters.errors import AnchorHooksError
+from anchor_adapters.stream import Stream
 from anchor_hooks.plot.canvas import other_dims, quantity, require_dims
 
 MAX_TOKENS = 50_000
+_MOST_JOINED = 8
 _TEMPLATE = jinja2.Environment(autoescape=True).from_string(
     '<div class="tex2jax_ignore mathjax_ignore" style="font-family:monospace;line-height:1.8">'
     '{% for line in lines %}<div style="white-space:pre-wrap">{% for text, value in line %}'
@@ -31,10 +36,13 @@ class ShadedText:
 
 
 def tokens(values: xr.DataArray, cache: Any, *, limit: float | None = None) -> ShadedText:
-    """Shade the tokens of a cache by `ah.alignment` or `ah.writes` of it, as the mean over any slices left in."""
+    """Shade the tokens of a cache by `ah.alignment` or `ah.writes` of it, as the mean over any slices left in.
+
+    Tokens that spell one character between them are shown as one, with the largest of their values.
+    """
     require_dims(values, "position")
     reader = CacheReader(cache)
-    frame, model = reader.frame, reader.stream.model
+    frame = reader.frame
     values = values if "line" in values.dims else values.expand_dims("line")
     shades = values.mean(other_dims(values, "line", "position")).transpose("line", "position")
     if frame.tokens is None or shades.line.max() >= len(frame.real) or shades.size > MAX_TOKENS:
@@ -43,11 +51,24 @@ def tokens(values: xr.DataArray, cache: Any, *, limit: float | None = None) -> S
         )
     lines = []
     for line, row in zip(shades.line.values, np.nan_to_num(shades.values), strict=True):
-        ids = frame.tokens[line][frame.real[line]]
-        words = model.to_str_tokens(ids) if model.tokenizer else [f"{each} " for each in ids.tolist()]
-        words = [word.replace("\n", "↵\n") + " " * (reader.stream.on_sphere and word != "\n") for word in words]
+        shown = dict(zip(shades.position.values, row, strict=True))
         lines.append(
-            [(words[at], value) for at, value in zip(shades.position.values, row, strict=True) if at < len(words)]
+            [
+                (text, max(found, key=abs))
+                for positions, text in _pieces(reader.stream, frame.tokens[line][frame.real[line]])
+                if (found := [shown[position] for position in positions if position in shown])
+            ]
         )
     limit = limit or float(abs(shades.fillna(0)).max()) or 1.0
     return ShadedText(_TEMPLATE.render(lines=lines, limit=limit, name=quantity(values)))
+
+
+def _pieces(stream: Stream, ids: Int[Tensor, " position"]) -> Iterator[tuple[range, str]]:
+    """The shortest runs of positions that decode to whole characters, with their text."""
+    words = stream.model.to_str_tokens(ids) if stream.model.tokenizer else [f"{each} " for each in ids.tolist()]
+    start = 0
+    for end in range(1, len(words) + 1):
+        text = words[start] if end == start + 1 else stream.model.to_string(ids[start:end])
+        if not text.endswith("\N{REPLACEMENT CHARACTER}") or end in (start + _MOST_JOINED, len(words)):
+            yield range(start, end), text.replace("\n", "↵\n") + " " * (stream.on_sphere and text != "\n")
+            start = end

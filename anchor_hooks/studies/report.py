@@ -1,30 +1,27 @@
 """A study's results: its arrays, and the verdicts, tables and report that follow from them."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import jinja2
-import numpy as np
 import xarray as xr
 
 import anchor_hooks as ah
+from anchor_adapters.container import check_version
+from anchor_adapters.errors import brief
 from anchor_adapters.files import Location, PathLike, local_path, reading, write_atomically
-from anchor_hooks.studies import decodability, gates, published
-from anchor_hooks.studies.page import Chapter, Spread, Table, number
+from anchor_hooks.studies import decodability, gates, overview, published
+from anchor_hooks.studies.page import Chapter, Table, number
 from anchor_hooks.studies.statistics import plain
 from anchor_hooks.studies.suppression import hypotheses
 
 STUDIES = ("suppression", "probes")
 RESULTS_VERSION = 1
 MAX_RESULTS_BYTES = 2**26
-_PLACEMENT_COLUMNS = {
-    "held_out_accuracy": "held-out accuracy",
-    "margin": "margin",
-    "mean_alignment": "mean alignment",
-    "grading_r2": "grading r², per run",
-}
+_ABOUT = ("studies", "quick", "bundled", "runs", "skipped", "departures")
 
 
 class Study:
@@ -42,10 +39,11 @@ class Study:
         location = Location.of(folder)
         with reading(location / "results.json"):
             results = json.loads((location / "results.json").read(MAX_RESULTS_BYTES))
-            if results["format_version"] != RESULTS_VERSION:
-                raise ah.AnchorHooksError(f"this release reads format version {RESULTS_VERSION}. Upgrade anchor_hooks.")
+            check_version(results["format_version"], RESULTS_VERSION)
+            about = {key: results["about"][key] for key in _ABOUT}
             known = [f"{part}-{name}" for part in (*STUDIES, "placement") for name in published.CONDITIONS]
-            names, about = [name for name in results["arrays"] if name in known], results["about"]
+            names = _among("arrays", results["arrays"], known)
+            _among("studies", about["studies"], STUDIES)
         arrays = {}
         for name in names:
             with reading(file := location / f"arrays/{name}.nc"):
@@ -115,28 +113,10 @@ class Study:
 
     @cached_property
     def _overview(self) -> list[Table]:
-        rows = []
-        for name, runs in self._part("placement").items():
-            ours: dict[str, Any] = {label: Spread.of(runs[key]) for key, label in _PLACEMENT_COLUMNS.items()}
-            pooled = runs.alignment.mean(["seed", "slice"])
-            ours["grading r², seeds pooled"] = float(np.corrcoef(pooled, ah.colors.SIMILARITY)[0, 1] ** 2)
-            ours["leak R²"] = Spread.of(runs.leak_r2.mean("slice"))
-            column = list(published.CONDITIONS).index(name)
-            theirs = {label: published.PLACEMENT[key][column] for key, label in _PLACEMENT_COLUMNS.items()}
-            rows.append({"condition": name, "source": "here"} | ours)
-            rows.append(
-                {"condition": name, "source": "published"}
-                | theirs
-                | {"grading r², seeds pooled": published.POOLED_GRADING[column], "leak R²": None}
-            )
-        caption = (
-            "How red is placed, on each color's op1 state, as a mean over slices. Leak R² is how well redness reads "
-            "without the axis; raw RGB alone scores 0.86. The published margin of either-t100 takes each slice's best "
-            "prompt position. Where the authors give one grading r², it is shown as that of the seeds' mean alignment."
-        )
-        figures = {name: value for chapter in self._chapters.values() for name, value in chapter.figures.items()}
-        compared = [
-            {"measure": name, "here": value, "published": published.FIGURES[name]} for name, value in figures.items()
-        ]
-        tables = [Table("published", "Headline figures. The authors' runs have other seeds.", compared)]
-        return [table for table in (*tables, Table("placement", caption, rows)) if table.rows]
+        return overview.tables(self._part("placement"), self._chapters.values())
+
+
+def _among(key: str, names: Any, known: Sequence[str]) -> list[str]:
+    if not isinstance(names, list) or not names or not all(name in known for name in names):
+        raise ah.AnchorHooksError(f"its {key} are {brief(names)}, and each must be one of {', '.join(known)}.")
+    return names

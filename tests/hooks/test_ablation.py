@@ -63,6 +63,20 @@ def test_architectures_that_normalize_sublayer_outputs_are_refused(name):
         ah.ablate(shared(name), SUBSPACE)
 
 
+def test_a_mixture_of_experts_is_refused():
+    with refused("mixture of experts"):
+        ah.ablate(build("mixtral"), SUBSPACE)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_quantized_weights_are_refused(dtype):
+    model = build("llama")
+    layer = model.blocks[1].mlp.out.original_component
+    layer.weight = torch.nn.Parameter(layer.weight.detach().to(dtype), requires_grad=False)
+    with refused("quantized"):
+        ah.ablate(model, SUBSPACE)
+
+
 def test_an_oblique_subspace_is_refused(model):
     with refused("orthogonal"):
         ah.ablate(model, ah.Subspace.leace(randn(99, WIDTH), randn(99)))

@@ -92,7 +92,13 @@ def _parse_eqx(data: bytes) -> Checkpoint:
     line = file.readline(MAX_HEADER_BYTES)
     if not line.endswith(b"\n"):
         raise AnchorHooksError(f"its header line is truncated, or longer than {MAX_HEADER_BYTES:,} bytes.")
-    header = json.loads(line)
+    try:
+        header = json.loads(line)
+    except ValueError as error:
+        raise AnchorHooksError(
+            f"its first line must be the whole JSON header ({error}). An .eqx file is binary, and doesn't survive a "
+            "text editor. Get a fresh copy."
+        ) from error
     config = dict(header["config"])
     architecture = Architecture.from_header(config.pop("model"))
     vocabulary = Tokenizer(config.pop("tokenizer")["vocabulary"]).vocabulary
