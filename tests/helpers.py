@@ -42,6 +42,25 @@ _CONFIGS = {
         word_embed_proj_dim=WIDTH,
     ),
     "mixtral": lambda: transformers.MixtralConfig(**_GROUPED, num_local_experts=3),
+    "mamba": lambda: transformers.MambaConfig(**_SIZES, state_size=8),
+    "projected_opt": lambda: transformers.OPTConfig(**_SIZES, ffn_dim=48, word_embed_proj_dim=16),
+    "gpt1": lambda: transformers.OpenAIGPTConfig(vocab_size=VOCAB, n_embd=WIDTH, n_layer=LAYERS, n_head=4),
+    "bidirectional": lambda: transformers.Gemma3TextConfig(**_GROUPED, head_dim=8, use_bidirectional_attention=True),
+    "longrope": lambda: transformers.Phi3Config(
+        **_GROUPED,
+        pad_token_id=0,
+        original_max_position_embeddings=4,
+        rope_parameters={"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4},
+    ),
+    "shared_kv": lambda: transformers.Gemma4TextConfig(
+        **_GROUPED,
+        head_dim=8,
+        global_head_dim=8,
+        layer_types=["sliding_attention", "full_attention", "full_attention"],
+        num_kv_shared_layers=1,
+        vocab_size_per_layer_input=VOCAB,
+        hidden_size_per_layer_input=8,
+    ),
     "olmo2": lambda: transformers.Olmo2Config(**_GROUPED, eos_token_id=1),
     "granite": lambda: transformers.GraniteConfig(
         **_GROUPED, residual_multiplier=0.3, embedding_multiplier=4.0, logits_scaling=3.0

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import xarray as xr
 
 import anchor_hooks as ah
+from anchor_hooks.hooks.storage import EDIT_FORMAT
 from anchor_hooks.training.run_files import RunFiles
 from anchor_hooks.training.stepper import Stepper
 from helpers import close, direction, refused
@@ -89,3 +91,31 @@ def test_a_model_that_could_not_be_loaded_is_not_saved(ngpt, tmp_path):
     ngpt.W_E.data[0, 0] = torch.nan
     with refused("NaN"):
         ngpt.save(tmp_path / "model.eqx")
+
+
+def test_a_model_and_an_edit_never_replace_one_another(ngpt, tmp_path):
+    edit = ah.Project(direction())
+    for first, second, name in [(ngpt, edit, "a.safetensors"), (ngpt, edit, "b.eqx"), (edit, ngpt, "c")]:
+        first.save(tmp_path / name)
+        first.save(tmp_path / name)
+        before = (tmp_path / name).read_bytes()
+        with refused("is left as it is"):
+            second.save(tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before
+    with refused("names a folder"):
+        ngpt.save(f"{tmp_path}/new/")
+
+
+def test_a_version_1_edit_may_repeat_a_position(tmp_path):
+    ah.Project(direction()).at(positions=[1, 2]).save(path := tmp_path / "edit")
+    document, tensors = EDIT_FORMAT.unpack(path.read_bytes())
+    document["steps"][0]["positions"]["terms"] = [1, 0, 1]
+    path.write_bytes(EDIT_FORMAT.pack(document, tensors))
+    assert ah.load_edit(path).positions.terms == (1, 0, 1)
+
+
+def test_a_study_whose_arrays_lack_something_is_refused(tmp_path):
+    path = shutil.copytree(DATA / "study-v1", tmp_path / "study") / "arrays/probes-lam0.nc"
+    xr.load_dataset(path).drop_vars("r2").to_netcdf(path, engine="scipy")
+    with refused("arrays.*r2"):
+        ah.Study.open(tmp_path / "study/results.json")

@@ -126,3 +126,13 @@ def test_shaded_text_keeps_characters_that_take_several_tokens(lm, gender):
     text = "Zoë ate 寿司 🍣 today"
     cache = ah.cache_stream(lm, text)
     assert text in "".join(re.findall(r">([^<]*)</span>", ah.plot.tokens(ah.alignment(cache, gender), cache).html))
+
+
+def test_a_token_that_lacks_its_leading_space_is_named_and_an_absent_one_is_not(lm, gender):
+    def edited(*words):
+        edit = ah.Steer(gender, 9.0).at(2, [ah.Token(word) for word in words])
+        return int(moved(ah.cache_stream(lm, "The cat and the dog", edit)).sum())
+
+    with refused(r"Token\(' and'\) is"):
+        edited("and")
+    assert [edited(" and"), edited("and", " and"), edited("or")] == [1, 1, 0]

@@ -40,6 +40,12 @@ def test_points_are_drawn_in_their_own_colors():
     assert ah.plot.damage_cloud(values, values, colors=colors).collections[0].get_facecolors()[:, :3].tolist() == colors
 
 
+def test_the_amplification_figure_takes_the_analysis_as_it_comes(ngpt):
+    ratio = ah.amplification(*(ah.cache_stream(ngpt, random_tokens(3, 4), edit) for edit in (EDIT, None)), -1)
+    x, y = np.array(ah.plot.amplification(ratio).collections[0].get_offsets()).T
+    close(y / x, ratio)
+
+
 def test_shaded_tokens_stay_text():
     model = ah.NGPT.untrained(ah.Architecture(), ["<script>", "&"])
     cache = ah.cache_stream(model, ["<script> &", "&"])

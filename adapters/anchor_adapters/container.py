@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 
 from anchor_adapters.errors import AnchorHooksError, brief, is_whole
+from anchor_adapters.files import Location, PathLike, local_path
 
 HEAD_BYTES = 512
 
@@ -32,6 +35,18 @@ def refuse_pickle(head: bytes) -> None:
             "it is a pickle or a zip archive, as torch.save writes. Those can run code, so they are never loaded. "
             "Use a file written by `save`."
         )
+
+
+def target_for(kind: str, path: PathLike) -> Path:
+    """Where to save a model or an edit. The two share an extension, and one never replaces the other."""
+    target = local_path(path)
+    if os.fspath(path).endswith(("/", os.sep)):
+        raise AnchorHooksError(f"{path} names a folder. Add a file name, such as {kind}.safetensors.")
+    if target.is_file() and os.access(target, os.R_OK):
+        found = kind_of(Location.of(target).head(HEAD_BYTES)) or ("model" if target.suffix == ".eqx" else kind)
+        if found != kind:
+            raise AnchorHooksError(f"{target} holds a saved {found}, and is left as it is. Choose another name.")
+    return target
 
 
 def check_version(found: object, readable: int) -> None:

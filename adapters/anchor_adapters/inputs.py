@@ -1,6 +1,6 @@
 """Token ids and attention masks, from whatever form the user has them in."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,17 @@ def is_text(value: object) -> bool:
     return len(value) > 0 and all(isinstance(item, str) for item in value)
 
 
+def encode_lines(text: Any, encode: Callable[[str], list[int]]) -> list[list[int]]:
+    if isinstance(text, str):
+        return [encode(text)]
+    lines: list[list[int]] = []
+    try:
+        lines.extend(map(encode, text))
+    except AnchorHooksError as error:
+        raise AnchorHooksError(f"In line {len(lines)}: {error}") from error
+    return lines
+
+
 def token_ids(name: str, value: Any, d_vocab: int) -> Int[Tensor, "..."]:
     ids = as_tensor(name, value)
     if not ids.numel():
@@ -49,7 +60,7 @@ def token_batch(
     """Ids as one batch, with the mask of its real tokens. Lines of different lengths are padded on `side`."""
     if side not in ("left", "right"):
         raise AnchorHooksError(f"padding_side must be 'left' or 'right', not {brief(side)}.")
-    if _is_ragged(value):
+    if is_ragged(value):
         lines = [token_ids(f"Line {number} of the input", line, d_vocab) for number, line in enumerate(value)]
         tokens = pad_sequence(lines, batch_first=True, padding_value=-1, padding_side=side)
         tokens, real = tokens.masked_fill(tokens < 0, pad), tokens >= 0
@@ -74,7 +85,7 @@ def trailing_run(mask: Bool[Tensor, "line column"]) -> Bool[Tensor, "line column
     return mask.flip(1).cummin(1).values.flip(1)
 
 
-def _is_ragged(value: Any) -> bool:
+def is_ragged(value: Any) -> bool:
     if not isinstance(value, list | tuple) or not all(np.ndim(line) == 1 for line in value):
         return False
     return len({len(line) for line in value}) > 1

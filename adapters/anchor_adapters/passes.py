@@ -22,9 +22,9 @@ Listener = Callable[[Frame], None]
 
 
 @contextmanager
-def watch_passes(model: Model, listener: Listener) -> Iterator[None]:
+def watch_passes(model: Model, listener: Listener) -> Iterator["Watcher"]:
     """Call `listener` with the frame of each forward pass, before its first block runs."""
-    watcher = _Watcher(model, listener)
+    watcher = Watcher(model, listener)
     with ExitStack() as stack:
         if is_bridge(model):
             inner = model.original_model
@@ -32,6 +32,7 @@ def watch_passes(model: Model, listener: Listener) -> Iterator[None]:
             stack.enter_context(
                 inner.register_forward_pre_hook(only_on(inner, watcher.transformers_forward), with_kwargs=True)
             )
+            stack.enter_context(inner.register_forward_hook(only_on(inner, watcher.note_end), always_call=True))
             if hasattr(inner, "generate"):
                 stack.enter_context(overriding(inner, "generate", watcher.generate))
         elif Stream(model).on_sphere:
@@ -42,7 +43,7 @@ def watch_passes(model: Model, listener: Listener) -> Iterator[None]:
         stack.enter_context(overriding(model, "generate", watcher.generate))
         if hasattr(type(model), "generate_stream"):
             stack.enter_context(overriding(model, "generate_stream", watcher.generate_stream))
-        yield
+        yield watcher
 
 
 @contextmanager
@@ -82,13 +83,14 @@ class _Generation(NamedTuple):
     beam_search: bool
 
 
-class _Watcher:
+class Watcher:
     def __init__(self, model: Model, listener: Listener) -> None:
         self.model, self.listener = model, listener
         self.last: Frame | None = None
         self.generation: _Generation | None = None
         self.text_mask: Tensor | None = None
         self.embedded: Tensor | None = None
+        self.in_transformers = False
 
     def generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._generating(args, kwargs):
@@ -100,7 +102,10 @@ class _Watcher:
 
     def ngpt_forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = self._named(args, kwargs)
-        self._announce(self.model.frame_of(**given), cached=given.get("past_kv_cache") is not None)
+        frame, cached = self.model.frame_of(**given), given.get("past_kv_cache") is not None
+        if frame.tokens is not None and given.get("attention_mask") is None and not cached:
+            frame = replace(frame, real=frame.real & Stream(self.model).unpadded_part(frame.tokens))
+        self._announce(frame, cached)
         return original(*args, **kwargs)
 
     def bridge_forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -121,6 +126,10 @@ class _Watcher:
         if start is None:
             frame = replace(frame, blind_spot="its recurrent state was filled earlier, and doesn't record its length")
         self._announce(frame, cached=past is not None or bool(kwargs.get("use_cache")))
+        self.in_transformers = True
+
+    def note_end(self, *_: Any) -> None:
+        self.in_transformers = False
 
     def note_embedded(self, args: tuple[Tensor, ...]) -> None:
         """HookedTransformer's `generate` embeds tokens itself, and hands `forward` only their states."""

@@ -12,7 +12,7 @@ from transformer_lens.hook_points import HookPoint
 
 from anchor_adapters.errors import AnchorHooksError, brief, is_whole
 from anchor_adapters.frame import Frame, LineLayout
-from anchor_adapters.inputs import is_text, token_batch, token_ids, trailing_run
+from anchor_adapters.inputs import encode_lines, is_text, token_batch, token_ids, trailing_run
 
 Model = Any
 """The nGPT, a TransformerBridge or a HookedTransformer. They share no base class."""
@@ -92,7 +92,7 @@ class Stream:
     def tokenize(self, inputs: Any, attention_mask: Any = None) -> Frame:
         """Text or ids as one batch. Lines of different lengths are padded on the right."""
         if was_text := is_text(inputs):
-            inputs = [self._encode(line) for line in ([inputs] if isinstance(inputs, str) else inputs)]
+            inputs = encode_lines(inputs, self.encode)
         pad = self.special_token("pad") or 0
         tokens, real = token_batch(inputs, self.model.cfg.d_vocab, pad, attention_mask=attention_mask)
         if attention_mask is None and not was_text and real.all():
@@ -112,12 +112,14 @@ class Stream:
         """The real tokens of ids that come without a mask, as from a language model's `to_tokens`.
 
         Pads are runs of the pad token at a line's ends, short of a BOS token that is the same token. The nGPT attends
-        to its pad token like any other.
+        to leading pads, as it did in training, so for it those are real.
         """
         pad = self.special_token("pad")
-        if pad is None or self.on_sphere:
+        if pad is None:
             return torch.ones_like(tokens, dtype=torch.bool)
         leading, trailing = (tokens == pad).cummin(1).values, trailing_run(tokens == pad)
+        if self.on_sphere:
+            return ~trailing | trailing.all(1, keepdim=True)
         if pad == self.special_token("bos") and (self.model.cfg.default_prepend_bos or leading[:, 0].all()):
             leading = leading & leading.roll(-1, 1)
         if (trailing.sum(1) == 1).all():  # no line is short, so these are end-of-text tokens
@@ -137,7 +139,7 @@ class Stream:
             if was_training:
                 self.model.train()
 
-    def _encode(self, text: str, **options: Any) -> list[int]:
+    def encode(self, text: str, **options: Any) -> list[int]:
         if self.model.tokenizer is None:
             raise AnchorHooksError("This model has no tokenizer, so give it token ids instead of text.")
         if self.on_sphere:
@@ -145,7 +147,7 @@ class Stream:
         return self.model.to_tokens(str(text), truncate=False, **options)[0].tolist()
 
     def _single_token(self, text: str) -> int:
-        ids = self._encode(text, prepend_bos=False)
+        ids = self.encode(text, prepend_bos=False)
         if len(ids) != 1:
             raise AnchorHooksError(f"{brief(text)} is {len(ids)} tokens for this model, not one.")
         return ids[0]

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from anchor_adapters.errors import AnchorHooksError
+from anchor_adapters.errors import AnchorHooksError, brief
 from anchor_adapters.frame import Frame
+from anchor_adapters.inputs import is_ragged
 from anchor_adapters.stream import Model, Stream
 from anchor_hooks.analysis.batching import Batch, in_batches
 from anchor_hooks.hooks.placement import parse_slices, resolve_slices
@@ -51,8 +52,9 @@ def fit(
 ) -> StreamFit:
     """Gather the moments of the selected states. Pads never count, and a leading BOS token only if asked.
 
-    Give either `labels`, one for each line, or `token_labels`, shaped like the tokens. Either may have one more axis,
-    for several quantities. `Fitter` says which labels are classes. The class -100 is left out, as in PyTorch's losses.
+    Give either `labels`, one for each line, or `token_labels`, shaped like the tokens or as a list for each line.
+    An array may have one more axis, for several quantities. `Fitter` says which labels are classes. The class -100 is
+    left out, as in PyTorch's losses.
     """
     stream = Stream(model)
     frame = stream.tokenize(tokens, attention_mask)
@@ -109,6 +111,8 @@ def _selected(stream: Stream, frame: Frame, positions: Any, include_bos: bool, l
 def _per_token(labels: Any, token_labels: Any, frame: Frame) -> np.ndarray:
     if (labels is None) == (token_labels is None):
         raise AnchorHooksError("Give either labels, one for each line, or token_labels, one for each token.")
+    if is_ragged(token_labels):
+        return _spread_over_real_tokens(token_labels, frame)
     shape = tuple(frame.real.shape)
     array, leading = (label_array(token_labels), shape) if labels is None else (label_array(labels), shape[:1])
     if array.shape[: len(leading)] != leading or array.ndim > len(leading) + 1:
@@ -116,3 +120,16 @@ def _per_token(labels: Any, token_labels: Any, frame: Frame) -> np.ndarray:
     if labels is not None and array.shape == shape and array.dtype.kind != "f":
         raise AnchorHooksError("labels is shaped like the tokens. Pass it as token_labels, or as floats for columns.")
     return array if labels is None else np.broadcast_to(array[:, None], shape + array.shape[1:])
+
+
+def _spread_over_real_tokens(by_line: Any, frame: Frame) -> np.ndarray:
+    counts, lengths = list(map(len, by_line)), frame.lengths.tolist()
+    if counts != lengths:
+        raise AnchorHooksError(
+            f"token_labels has lines of {brief(counts)} labels, and the input lines of {brief(lengths)} tokens. "
+            "A BOS token needs a label too."
+        )
+    labels = np.concatenate([label_array(line) for line in by_line])
+    array = np.zeros(frame.real.shape, labels.dtype)
+    array[frame.real.cpu().numpy()] = labels
+    return array

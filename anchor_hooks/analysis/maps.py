@@ -64,7 +64,10 @@ def accuracy(cache: Any, answers: Any, position: Any = None, *, attention_mask: 
 
 def damage(cache: Any, clean: Any, answers: Any, position: Any = None, *, attention_mask: Any = None) -> xr.DataArray:
     """The clean response minus the edited one, for each line."""
-    return _measure("damage", metrics.damage(answers, position), Trace.of(cache, clean, attention_mask))
+    trace = Trace.of(cache, clean, attention_mask)
+    if _is_edited(clean) and not _is_edited(cache) and cache.model is clean.model:
+        raise AnchorHooksError("The caches are the wrong way round: the edited one goes first, then the clean one.")
+    return _measure("damage", metrics.damage(answers, position), trace)
 
 
 def write_bound(
@@ -76,7 +79,7 @@ def write_bound(
     arrive there follow from edited ones.
     """
     trace = Trace.of(clean, None, attention_mask)
-    if getattr(clean, "edited_slices", None):
+    if _is_edited(clean):
         raise AnchorHooksError("The bound comes from a clean cache, and this one was made under an edit.")
     plan = _checked_plan(trace, edit)
 
@@ -91,6 +94,8 @@ def write_bound(
 
 def order_statistic(values: xr.DataArray, quantile: float = 0.99) -> xr.DataArray:
     """A quantile over lines that is one of the values: at 0.99, the 17th largest of 1,689. NaN doesn't count."""
+    if "line" not in getattr(values, "dims", ()):
+        raise AnchorHooksError("order_statistic takes a DataArray with a line dimension, as ah.writes gives.")
     ordered = np.sort(values.transpose(..., "line").values)
     rank = np.ceil(real_number("quantile", quantile, 0, 1) * ((~np.isnan(ordered)).sum(-1, keepdims=True) - 1) - 1e-9)
     picked = np.take_along_axis(ordered, rank.clip(0).astype(int), axis=-1)[..., 0]
@@ -101,6 +106,7 @@ def check_contract(cache: Any, edit: Edit | None = None, *, ablated: Subspace | 
     """Check that a run did what its edit promises, and return each clause's worst error. Raises if one fails.
 
     `closed_form`: each orthogonal projection's write equals its formula. `skipped`: other sites didn't move.
+    Sites where another kind of operator acts are not checked.
     `carried`: the stream of a model with `ablated` taken out of its weights has no part in that subspace.
     """
     trace = Trace.of(cache, needs_arrivals=edit is not None)
@@ -136,6 +142,10 @@ def _measure(name: str, metric: metrics.Metric, trace: Trace, splits: bool = Tru
 
     values = measured(name, replace(metric, measure=in_parts), trace)
     return labelled(name, metric, values, coordinates(trace.stream, trace.frame, trace.slices))
+
+
+def _is_edited(cache: Any) -> bool:
+    return bool(getattr(cache, "edited_slices", None))
 
 
 def _checked_plan(trace: Trace, edit: Edit | None) -> Plan:

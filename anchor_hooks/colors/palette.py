@@ -8,7 +8,7 @@ import numpy as np
 
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.ngpt.tokenizer import Tokenizer
-from anchor_adapters.stream import Model
+from anchor_adapters.stream import Model, Stream
 
 
 def redness(r: Any, g: Any, b: Any) -> Any:
@@ -40,7 +40,7 @@ for _table in (LEVELS, RGB, TOKENS, REDNESS, SIMILARITY):
 
 
 def check_vocabulary(model: Model) -> None:
-    if getattr(model.tokenizer, "vocabulary", None) != VOCABULARY:
+    if getattr(Stream(model).model.tokenizer, "vocabulary", None) != VOCABULARY:
         raise AnchorHooksError(
             f"{model.cfg.model_name} was not trained on the 216-color task: its vocabulary is different. "
             "The hooks and analyses still take it, with its own tokens."

@@ -33,11 +33,13 @@ def applied(plan: Plan) -> Iterator[Model]:
 
     def hook(index: int, _: Any, states: Tensor) -> Tensor:
         if last is None or states.shape[:2] != (len(last.real), last.real.shape[1] - last.start):
-            begin(Frame(Frame.unpadded(states).real, prompt_columns=states.shape[1]))  # a block was called directly
+            # Either a block was called directly, or the model has dropped tokens partway through its pass.
+            blind_spot = f"slice {index} sees only some of its tokens" if watcher.in_transformers else None
+            begin(replace(Frame.unpadded(states), prompt_columns=states.shape[1], blind_spot=blind_spot))
         return current.edit(index, states)
 
     with ExitStack() as stack:
-        stack.enter_context(watch_passes(model, begin))
+        watcher = stack.enter_context(watch_passes(model, begin))
         stack.enter_context(giving_stream_caches(model))
         for index in plan.slices:
             # As PyTorch hooks, which `reset_hooks` leaves alone: the edit lasts exactly as long as the block.

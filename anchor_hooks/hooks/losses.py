@@ -26,6 +26,10 @@ class StreamLoss(Placed):
 
     def _read(self, recording: Recording, where: Any) -> tuple[Alignments, Mask]:
         """The alignments in the recorded pass, and which of its tokens count."""
+        if not isinstance(recording, Recording):
+            raise AnchorHooksError(
+                f"A loss reads what `with ah.record(model)` gives, not a {type(recording).__name__}."
+            )
         stream, frame = recording.stream, recording.frame
         alignments = []
         for index, subspace in subspace_by_slice(self.subspace, self.slices, stream).items():

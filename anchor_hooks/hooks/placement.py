@@ -60,7 +60,7 @@ def parse_subspaces(given: Any) -> Subspaces:
     if not pairs or not all(is_whole(index) and isinstance(subspace, Subspace) for index, subspace in pairs):
         raise AnchorHooksError(
             f"Expected a Subspace, or a dict of them by slice, not {brief(given)}. "
-            "Wrap a vector with Subspace.from_vectors."
+            "Wrap a vector with Subspace.from_vectors, and finish a fit with .leace() or .diff_in_means()."
         )
     return PerSlice(tuple((int(index), subspace) for index, subspace in pairs))
 

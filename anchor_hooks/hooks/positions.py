@@ -74,12 +74,14 @@ class Positions:
             if isinstance(term, slice) and not found.any() and not (frame.to_come and (term.start or 0) < reach.max()):
                 longest = int(frame.lengths.max())
                 raise AnchorHooksError(f"The positions {term} select nothing in lines of up to {longest} tokens.")
+            if isinstance(term, Token) and not found.any():
+                self._check_spacing(term, stream, frame)
             if isinstance(term, int | str) and term not in _STAGES:
                 index = term if isinstance(term, int) else _role(term, stream)
                 missing = ~found & ~((frame.to_come > 0) & (index >= 0) & (index < reach))
                 if missing.any():
                     line = int(missing.int().argmax())
-                    mend = " To skip lines that are too short, select with a slice." if found.any() else ""
+                    mend = " An edit can skip short lines, if you select with a slice." if found.any() else ""
                     raise AnchorHooksError(
                         f"Position {term!r} is past the end of line {line + (frame.lines.start or 0)}, "
                         f"which has {int(frame.lengths[line])} tokens.{mend}"
@@ -94,12 +96,28 @@ class Positions:
             raise AnchorHooksError(f"position={self} must pick one token in each line, but picks {count} in one.")
         return mask.int().argmax(1)
 
+    def _check_spacing(self, absent: Token, stream: Stream, frame: Frame) -> None:
+        """A token may simply not occur. But if its word does, behind a space, that is the one that was meant."""
+        if not isinstance(absent.token, str) or not absent.token.isalnum():
+            return
+        spaced = stream.encode(f" {absent.token}", prepend_bos=False)
+        if (
+            len(spaced) == 1
+            and (_select(Token(spaced[0]), stream, frame) & frame.real & ~self.mask(stream, frame)).any()
+        ):
+            raise AnchorHooksError(
+                f"{absent} is not in the input, but {Token(f' {absent.token}')} is. "
+                "Add the space, or give the token's id if you mean the one without it."
+            )
+
     def __repr__(self) -> str:
         shown = [f"<mask {list(term.shape)}>" if isinstance(term, Tensor) else repr(term) for term in self.terms]
         return shown[0] if len(shown) == 1 else f"[{', '.join(shown)}]"
 
 
 def _terms(selector: Any) -> Iterable[Term]:
+    if isinstance(selector, Positions):
+        return selector.terms
     if isinstance(selector, Token):
         return [selector]
     if isinstance(selector, str):
@@ -123,13 +141,24 @@ def _terms(selector: Any) -> Iterable[Term]:
             )
         return [mask.clone()]
     if isinstance(selector, Tensor | np.ndarray) and selector.ndim <= 1:
+        if selector.ndim and len(set(selector.tolist())) < len(selector):
+            raise _repeats(selector.tolist())
         return _terms(selector.tolist())
     is_list = isinstance(selector, list | tuple | set | range) and len(selector) <= MAX_TERMS
     if is_list and not any(isinstance(item, list | tuple) for item in selector):
+        if len(selector) > 2 and all(is_whole(item) and item in (0, 1) for item in selector):
+            raise _repeats(selector)
         return [term for item in selector for term in _terms(item)]
     raise AnchorHooksError(
         f"Can't select positions with {brief(selector)}. Use an index, a name, a slice, ah.Token(...), "
         f"a boolean mask [line, position], or a list of up to {MAX_TERMS:,} of those."
+    )
+
+
+def _repeats(indices: Any) -> AnchorHooksError:
+    return AnchorHooksError(
+        f"positions repeats an index, in {brief(indices)}. Indices select the same positions in every line. "
+        "For a mask, or a position for each line, give booleans [line, position]."
     )
 
 

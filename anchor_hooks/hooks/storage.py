@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from anchor_adapters.container import Format
+from anchor_adapters.container import Format, target_for
 from anchor_adapters.errors import AnchorHooksError
-from anchor_adapters.files import Location, PathLike, local_path, reading, write_atomically
+from anchor_adapters.files import Location, PathLike, reading, write_atomically
 from anchor_hooks.hooks.edit import Chain, Edit, Operator
 from anchor_hooks.hooks.operators import Apply, Lobe, Project, Repel, Steer
 from anchor_hooks.hooks.patch import Patch, Source
@@ -25,7 +25,7 @@ _STORED = {kind.__name__: kind for kind in (*_OPERATORS, Subspace, PerSlice, Ori
 def save_edit(edit: Edit, path: PathLike) -> None:
     tensors: dict[str, Tensor] = {}
     document = {"steps": [_encode(_trimmed(step), tensors) for step in edit.steps]}
-    write_atomically({local_path(path): EDIT_FORMAT.pack(document, tensors)})
+    write_atomically({target_for("edit", path): EDIT_FORMAT.pack(document, tensors)})
 
 
 def load_edit(path: PathLike) -> Edit:
@@ -79,7 +79,8 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
         case {"type": "slice", "bounds": bounds}:
             return slice(*bounds)
         case {"type": "Positions", "terms": terms}:
-            return Positions.of(list(_decode(terms, tensors)))
+            # One by one, as a file may repeat an index, which a list given by hand may not.
+            return Positions.of([Positions.of(term) for term in _decode(terms, tensors)])
         case {"type": kind, **stored}:
             return _STORED[kind](**{str(name): _decode(item, tensors) for name, item in stored.items()})
     return value

@@ -27,9 +27,16 @@ def damage_cloud(damage: xr.DataArray, against: Any, ax: Axes | None = None, *, 
 
 
 def amplification(
-    displacement: xr.DataArray, write_sum: xr.DataArray, ax: Axes | None = None, *, colors: Any = None
+    displacement: xr.DataArray, write_sum: xr.DataArray | None = None, ax: Axes | None = None, *, colors: Any = None
 ) -> Axes:
-    """Each line's final displacement against the sum of its writes. Above the diagonal, the blocks amplified them."""
+    """Each line's final displacement against the sum of its writes. Above the diagonal, the blocks amplified them.
+
+    Give the result of `ah.amplification`, or its two parts.
+    """
+    if write_sum is None:
+        if "write_sum" not in getattr(displacement, "coords", ()):
+            raise AnchorHooksError("Give the result of ah.amplification, or both displacements and write sums.")
+        displacement, write_sum = displacement.displacement, displacement.write_sum
     ax = damage_cloud(displacement, write_sum.transpose(..., "line"), ax, colors=colors)
     reach = max(ax.get_xlim()[1], ax.get_ylim()[1])
     ax.plot([0, reach], [0, reach], color=GUIDE, linestyle="--", linewidth=1)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -21,6 +22,7 @@ from anchor_hooks.studies.suppression import hypotheses
 STUDIES = ("suppression", "probes")
 RESULTS_VERSION = 1
 MAX_RESULTS_BYTES = 2**26
+_ARRAYS = [f"{part}-{name}" for part in (*STUDIES, "placement") for name in published.CONDITIONS]
 _ABOUT = ("studies", "quick", "bundled", "runs", "skipped", "departures")
 
 
@@ -37,18 +39,21 @@ class Study:
     def open(folder: PathLike) -> "Study":
         """Reopen a saved study."""
         location = Location.of(folder)
+        location = Location(location.fs, location.path.removesuffix("/results.json"))
         with reading(location / "results.json"):
             results = json.loads((location / "results.json").read(MAX_RESULTS_BYTES))
             check_version(results["format_version"], RESULTS_VERSION)
             about = {key: results["about"][key] for key in _ABOUT}
-            known = [f"{part}-{name}" for part in (*STUDIES, "placement") for name in published.CONDITIONS]
-            names = _among("arrays", results["arrays"], known)
+            names = _among("arrays", results["arrays"], _ARRAYS)
             _among("studies", about["studies"], STUDIES)
         arrays = {}
         for name in names:
             with reading(file := location / f"arrays/{name}.nc"):
                 arrays[name] = xr.load_dataset(file.read(), engine="scipy")
-        return Study(arrays, about)
+        study = Study(arrays, about)
+        with reading(location / "arrays"):
+            repr(study)  # so that arrays that lack something fail here, by name
+        return study
 
     @cached_property
     def verdicts(self) -> dict[str, dict[str, dict[str, Any]]]:
@@ -86,6 +91,9 @@ class Study:
         files["results.json"] = json.dumps(results, indent=1, allow_nan=False).encode()
         files["report.html"] = self.html.encode(errors="replace")
         write_atomically({local_path(folder) / name: data for name, data in files.items()})
+        others = [local_path(folder) / f"arrays/{name}.nc" for name in _ARRAYS if name not in self.arrays]
+        for path in filter(Path.exists, others):  # an earlier study's, which would pass for part of this one
+            path.replace(path.with_suffix(".nc.superseded"))
 
     def __repr__(self) -> str:
         lines = [
@@ -93,7 +101,8 @@ class Study:
             for study, verdicts in self.verdicts.items()
             for name, each in verdicts.items()
         ]
-        return "\n".join(["Quick run: one seed of each condition."] * self.about["quick"] + lines)
+        caveat = "Quick run: one seed of each condition, so a verdict may differ from the full study's."
+        return "\n".join([caveat] * self.about["quick"] + lines)
 
     def _repr_html_(self) -> str:
         frame = '<iframe srcdoc="{{ page }}" title="Report" style="width:100%;height:80vh;border:0"></iframe>'

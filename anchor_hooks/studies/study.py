@@ -108,7 +108,8 @@ def _named_by_provenance(run: Run) -> Run:
 def _departures(run: Run, checkpoint: Checkpoint) -> list[str]:
     """The settings in which a run from our trainer differs from the condition that it is named for."""
     published, recipe = ah.Recipe.published(str(run.condition)).describe(), checkpoint.provenance.get("recipe", {})
-    return [name for name in published if name != "name" and recipe.get(name, published[name]) != published[name]]
+    differing = [name for name in published if name != "name" and recipe.get(name, published[name]) != published[name]]
+    return differing + ["ablated weights"] * ("ablated" in checkpoint.provenance)
 
 
 def _read(runs: list[Run]) -> list[Checkpoint]:

@@ -78,6 +78,7 @@ def test_a_folder_of_several_runs_needs_a_choice(tmp_path):
         (lambda data: data[:200], "truncated"),
         (lambda data: data + b"\0" * 7, "7 trailing bytes"),
         (lambda data: b"", "empty"),
+        (lambda data: data.replace(b", ", b",\n", 1), "first line must be the whole JSON header"),
         (lambda data: with_model_keys(data, n_ff=41), r"mlp.up has shape \(40, 32\)"),
         (lambda data: with_model_keys(data, n_embd=10**12), "n_embd must be"),
         (lambda data: with_model_keys(data, n_embd=10**6, n_ff=10**6), "the limit is"),

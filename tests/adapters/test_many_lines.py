@@ -67,6 +67,25 @@ def test_generation_keeps_its_kv_cache(in_parts, ngpt, mask):
 
 
 @torch.no_grad()
+def test_forward_mode_derivatives_and_vmap_work_at_any_size(ngpt, monkeypatch):
+    def transformed():
+        states, rest = ngpt(TOKENS, stop_at_layer=1), lambda states: ngpt(states, start_at_layer=1)
+        return torch.func.jvp(rest, (states,), (states.flip(0),))[1] + torch.vmap(rest)(states[None])[0]
+
+    whole = transformed()
+    monkeypatch.setattr(cpu, "NUMBERS_IN_CACHE", WIDTH)
+    close(transformed(), whole, 1e-4)
+
+
+@torch.no_grad()
+def test_autocast_stays_close_at_any_size(in_parts, ngpt):
+    expected = ngpt(TOKENS)
+    with torch.autocast("cpu"):
+        close(ngpt(TOKENS), expected, 0.1)
+        close(in_parts(lambda: ngpt(TOKENS)), expected, 0.1)
+
+
+@torch.no_grad()
 def test_a_hook_inside_a_block_sees_every_line_and_given_states_are_left_alone(in_parts, ngpt):
     states, seen = ngpt(TOKENS, stop_at_layer=0), []
     kept = states.clone()

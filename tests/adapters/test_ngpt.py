@@ -37,6 +37,7 @@ def test_ids_may_be_lists_or_arrays(ngpt, convert):
     ("given", "message"),
     [
         ("cf01 + c000", "Unknown token 'cf01'"),
+        (["cf00", "c000", "cf01"], "In line 2: Unknown token"),
         ("", "empty"),
         ([], "empty"),
         (["cf00", " "], "Line 1 of the input is empty"),

@@ -65,3 +65,12 @@ def test_centering_is_an_objection_only_where_it_changes_the_meaning():
 def test_bad_labels_are_named(ngpt, options, message):
     with refused(message):
         ah.fit(ngpt, TOKENS, **options)
+
+
+def test_lines_of_different_lengths_take_a_list_of_labels_each(model):
+    lines = [[5, 6, 7], [8, 9]]
+    ragged, padded = (ah.fit(model, lines, token_labels=[[0, 1, -100], last]) for last in ([1, 0], [1, 0, 7]))
+    assert (ragged[1].count, ragged[1].classes) == (4, [0, 1])
+    close(ragged[1].xz, padded[1].xz)
+    with refused(r"lines of \[3, 1\] labels"):
+        ah.fit(model, lines, token_labels=[[0, 1, 1], [1]])

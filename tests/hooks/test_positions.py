@@ -85,6 +85,8 @@ def test_names_mean_roles_in_every_line_even_from_mid_line(ngpt, text, positions
         ({"positions": -7}, "Position -7"),
         ({"positions": []}, "empty"),
         ({"positions": range(10**9)}, "up to 65,536"),
+        ({"positions": [1, 0, 1, 0, 0, 0]}, "repeats an index"),
+        ({"positions": torch.tensor([3, 3])}, "a position for each line"),
         ({"positions": 0.5}, "Can't select"),
         ({"positions": [True, False]}, r"mask\[:, None\]"),
         ({"positions": torch.ones(2, 5, dtype=torch.bool)}, r"shape \[2, 5\]"),
@@ -96,6 +98,15 @@ def test_a_place_that_does_not_exist_is_named(model, place, message):
         model(TOKENS)
     with refused(message):
         model.run_with_hooks(TOKENS, fwd_hooks=STEER.at(**place).fwd_hooks(model, tokens=TOKENS))
+
+
+def test_pads_that_to_tokens_adds_on_the_right_are_never_selected_or_fitted(ngpt):
+    tokens = ngpt.to_tokens(["cf00 + c3c0 =", "cf00 +"])
+    with STEER.at(0, -1).applied(ngpt):
+        _, cache = ngpt.run_with_cache(tokens)
+    assert [np.flatnonzero(line).tolist() for line in moved(cache)[0]] == [[3], [1]]
+    assert edited_positions(ngpt, tokens, -1) == [[3], [1]]
+    assert ah.fit(ngpt, tokens, [0, 1])[0].count == 6
 
 
 def test_a_role_that_the_prompt_lacks_is_named(ngpt):

@@ -33,7 +33,7 @@ def own_runs(tmp_path_factory):
     runs, out = tmp_path_factory.mktemp("runs"), tmp_path_factory.mktemp("out")
     model = tiny_ngpt(n_layer=1)
     model.provenance["recipe"] = ah.Recipe.published("lam0").replace(epochs=2).describe()
-    model.save(runs / "renamed.eqx")
+    ah.ablate(model, ah.Subspace.axis(9, 32)).save(runs / "renamed.eqx")
     tiny_ngpt().save(runs / f"{HOSTILE}-s0.safetensors")
     return ah.run_study(None, out, runs=runs, quick=True, progress=False), out
 
@@ -75,7 +75,7 @@ def test_what_is_missing_is_unscored_and_run_names_stay_text(own_runs):
     page = Page((out / "report.html").read_text())
     assert HOSTILE in page.text
     assert "quick run" in page.text
-    assert "renamed (epochs)" in page.text
+    assert "renamed (epochs, ablated weights)" in page.text
     assert all("onerror" not in attributes for _, attributes in page.tags)
     assert Page(study._repr_html_()).tags[0][1]["srcdoc"] == study.html
 
@@ -86,6 +86,15 @@ def test_a_saved_study_reopens_whole(own_runs):
     assert (reopened.verdicts, reopened.tables) == (study.verdicts, study.tables)
     for name, arrays in study.arrays.items():
         xr.testing.assert_equal(reopened.arrays[name], arrays)
+
+
+def test_an_earlier_studys_other_arrays_are_set_aside(own_runs, tmp_path):
+    study, _ = own_runs
+    study.save(tmp_path)
+    arrays = {name: each for name, each in study.arrays.items() if name != "probes-lam0"}
+    ah.Study(arrays, study.about | {"studies": ["suppression"]}).save(tmp_path)
+    assert {path.stem for path in tmp_path.glob("arrays/*.nc")} == set(arrays)
+    assert (tmp_path / "arrays/probes-lam0.nc.superseded").exists()
 
 
 def test_a_full_disk_leaves_the_earlier_report_whole(own_runs, monkeypatch):

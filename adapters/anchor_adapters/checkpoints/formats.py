@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anchor_adapters.container import HEAD_BYTES, Format, is_safetensors, refuse_pickle
+from anchor_adapters.container import HEAD_BYTES, Format, is_safetensors, refuse_pickle, target_for
 from anchor_adapters.errors import AnchorHooksError, brief
-from anchor_adapters.files import PathLike, local_path, write_atomically
+from anchor_adapters.files import PathLike, write_atomically
 from anchor_adapters.ngpt.architecture import Architecture
 from anchor_adapters.ngpt.tokenizer import Tokenizer
 
@@ -77,7 +77,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
             "provenance": checkpoint.provenance,
         }
         data = MODEL_FORMAT.pack(document, checkpoint.weights)
-    write_atomically({local_path(path): data})
+    write_atomically({target_for("model", path): data})
 
 
 def _check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:

@@ -86,6 +86,8 @@ def load(
     path or an fsspec URL. Where it holds several runs, `condition`, `seed` and `experiment` pick one.
     """
     seed = None if seed is None else whole_number("seed", seed, 0)
+    if dtype is not None and not getattr(dtype, "is_floating_point", False):
+        raise AnchorHooksError(f"dtype must be a floating-point type such as torch.float16, not {brief(dtype)}.")
     location = Location.of(source)
     named = isinstance(source, str) and [run for run in find_runs() if source in (run.name, run.condition)]
     if named:

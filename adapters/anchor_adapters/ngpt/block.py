@@ -152,6 +152,7 @@ class Block(nn.Module):
         return self._step(h, raw, self.mlp_step, self.hook_mlp_out, context)
 
     def _step(self, h: States, raw: States, learned: Tensor | None, out: HookPoint, context: Context) -> States:
+        raw = raw if raw.dtype == h.dtype else raw.to(h.dtype)  # autocast narrows the products
         size, spare = self.step_size if learned is None else learned * self.step_size, context.spare(raw)
         new = unit(torch.lerp(h, unit(raw, 0, spare), size, out=spare), 0, spare)
         if not context.shows(out):

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from anchor_adapters.errors import AnchorHooksError, brief
-from anchor_adapters.inputs import is_text, token_batch, token_ids
+from anchor_adapters.inputs import encode_lines, is_text, token_batch, token_ids
 from anchor_adapters.ngpt.tokenizer import Tokenizer
 
 
@@ -22,7 +22,7 @@ class TextMethods:
         if prepend_bos:
             raise AnchorHooksError("This model has no BOS token. Leave prepend_bos out.")
         if was_text := is_text(input):
-            input = [self.tokenizer.encode(line) for line in ([input] if isinstance(input, str) else input)]
+            input = encode_lines(input, self.tokenizer.encode)
         side = padding_side or self.tokenizer.padding_side
         tokens, real = token_batch(input, self.cfg.d_vocab, self.tokenizer.pad_token_id, side, attention_mask)
         if padding_side and not was_text and attention_mask is None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from transformer_lens.cache.key_value_cache_entry import TransformerLensKeyValueCacheEntry
 from transformer_lens.hook_points import HookPoint
 
@@ -44,7 +45,7 @@ class Hooked(Context):
     def through(self, block: Block, h: States) -> States:
         """If nothing looks inside the block, many lines go through it a few at a time."""
         runs = cpu.cache_sized(h, -1)
-        if len(runs) == 1 or torch.is_grad_enabled() or _has_hooks_inside(block):
+        if len(runs) == 1 or _is_transformed() or _has_hooks_inside(block):
             return block.sublayers(h, self)
         parts = [self._part(lines) for lines in runs]
         states = [block.sublayers(h[..., lines].contiguous(), part) for lines, part in zip(runs, parts, strict=True)]
@@ -88,6 +89,11 @@ class _Unwatched(Inference, Hooked):
 
 def _is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def _is_transformed() -> bool:
+    """Whether autograd, in either mode, or a transform such as `vmap` is following the operations."""
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def _has_hooks_inside(block: Block) -> bool:
