@@ -12,7 +12,9 @@ pytestmark = pytest.mark.skipif(TL3, reason="TransformerLens 3 bridges only some
 TOKENS, PROJECT = random_tokens(2, 6), ah.Project(direction())
 
 
-@pytest.mark.parametrize("name", ["bidirectional", "longrope", "shared_kv", "gpt1", "projected_opt", "mamba"])
+@pytest.mark.parametrize(
+    "name", ["bidirectional", "longrope", "shared_kv", "gpt1", "projected_opt", "mamba", "mixtral"]
+)
 @torch.no_grad()
 def test_a_sweep_that_reads_an_early_token_equals_the_whole_pass(name):
     model, edits = shared(name), [PROJECT.at(index) for index in range(LAYERS + 1)]

@@ -54,7 +54,7 @@ class Runner:
         return mask[:, : self.columns]
 
     def run(self, edit: EditStates, start: tuple[int, Tensor] | None = None) -> tuple[BySlice, BySlice]:
-        """The states arriving at and leaving each slice. `start` gives those arriving at one, to go on from there."""
+        """The states arriving at and leaving each slice. `start` gives those arriving at a later one, to skip to."""
         arriving: BySlice = {}
         leaving: BySlice = {}
 
@@ -66,7 +66,7 @@ class Runner:
             raise _Stop
 
         with _HOOKING, ExitStack() as stack:
-            if start is not None and start[0] > 0:
+            if start is not None:
                 keep(*start, edit(*start))
                 stack.enter_context(self._bypassing(start[0], leaving[start[0]]))
             for index in self.stream.slices:
@@ -124,7 +124,8 @@ class PackedRunner(Runner):
         self.context = SharedPrefixes(stream.model.architecture, frame.tokens[:, :columns], stream.model.cfg.dtype)
         self.first_read = first_read
         self.last_context = self.context.from_column(first_read)
-        self.rows, self.tokens = self.context.rows, self.arrange(frame.tokens)
+        self.rows = self.context.rows
+        self.embedded = stream.model.embed(self.arrange(frame.tokens))[0].T.contiguous().T[None]
 
     @staticmethod
     def suits(stream: Stream, frame: Frame, columns: int) -> bool:
@@ -142,7 +143,7 @@ class PackedRunner(Runner):
 
     def run(self, edit: EditStates, start: tuple[int, Tensor] | None = None) -> tuple[BySlice, BySlice]:
         model = self.stream.model
-        first, states = start or (0, model.embed(self.tokens)[0].T.contiguous().T[None])
+        first, states = start or (0, self.embedded)
         arriving, leaving = {}, {}
         for index in self.stream.slices[first:]:
             if index > first:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -11,48 +12,61 @@ from anchor_adapters.errors import AnchorHooksError, whole_number
 from anchor_adapters.frame import Frame
 from anchor_adapters.runners import PackedRunner, Runner, has_hooks
 from anchor_adapters.stream import Stream
-from anchor_hooks.analysis.trace import Trace
+from anchor_hooks.analysis.trace import AnswerColumns, Trace
 from anchor_hooks.hooks.plan import Plan
+from anchor_hooks.hooks.positions import Mask
 
 _LOGITS_PER_BATCH = 2**27
 Result = TypeVar("Result")
 
 
 class Batch:
-    """Some lines and their clean pass, from which each edited pass starts."""
+    """Some lines and their clean pass, which is run when something first needs it."""
 
-    def __init__(self, stream: Stream, frame: Frame, columns: range, hooked: bool) -> None:
-        self.stream, self.frame, self.read, self.hooked = stream, frame, columns, hooked
+    def __init__(self, stream: Stream, frame: Frame, read: range, hooked: bool) -> None:
+        self.stream, self.frame, self.read, self.hooked = stream, frame, read, hooked
         # Hooks that aren't ours may depend on anything, so with them every pass runs whole.
-        self.columns = frame.real.shape[1] if hooked else min(columns.stop, int(frame.real.any(0).nonzero()[-1]) + 1)
-        self._packed = None
+        self.columns = frame.real.shape[1] if hooked else min(read.stop, int(frame.real.any(0).nonzero()[-1]) + 1)
+        self._plain, self._packed = Runner(stream, frame, self.columns), None
         if not hooked and PackedRunner.suits(stream, frame, self.columns):
-            self._packed = PackedRunner(stream, frame, self.columns, min(columns.start, self.columns - 1))
-        self._clean: dict[bool, Trace] = {}
+            self._packed = PackedRunner(stream, frame, self.columns, min(read.start, self.columns - 1))
+        self._clean: dict[Runner, Trace] = {}
+        self._answer_columns: AnswerColumns = {}
 
-    def clean(self, packed: bool = True) -> Trace:
-        packed = packed and self._packed is not None
-        if packed not in self._clean:
-            runner = self._packed if packed and self._packed else Runner(self.stream, self.frame, self.columns)
-            self._clean[packed] = Trace(runner, *runner.run(lambda _, states: states), None)
-        return self._clean[packed]
+    def clean(self, runner: Runner | None = None) -> Trace:
+        runner = runner or self._packed or self._plain
+        if runner not in self._clean:
+            self._clean[runner] = Trace(runner, *runner.run(lambda _, states: states), columns=self._answer_columns)
+        return self._clean[runner]
 
-    def edited(self, plan: Plan) -> Trace:
+    def edited(self, plan: Plan, alone: bool = False) -> Trace:
+        """Unless it is the batch's only pass, it starts from the clean stream at the first edited slice."""
         if plan.stream.model is not self.stream.model:
-            if self.hooked:
-                raise AnchorHooksError("This model has hooks on it, which the other model in the sweep would lack.")
-            with plan.stream.evaluating():
-                other = Batch(plan.stream, self.frame, self.read, has_hooks(plan.stream)).clean()
-            return Trace(other.runner, other.arriving, other.leaving, self.clean())
-        masks, packer = plan.masks(self.frame), self._packed if plan.tokenwise else None
-        clean = self.clean(packer is not None and all(mask is None or packer.can_arrange(mask) for mask in masks))
-        edit = plan.for_pass(self.frame, [mask if mask is None else clean.runner.arrange(mask) for mask in masks])
+            return self._on_other_model(plan.stream)
+        masks = plan.masks(self.frame)
+        runner = self._runner_for(masks) if plan.tokenwise else self._plain
+        edit = plan.for_pass(self.frame, [mask if mask is None else runner.arrange(mask) for mask in masks])
         if not edit.actions:
-            return clean
+            return self.clean(runner)
         first = min(edit.actions)
-        skips = self.stream.can_skip_blocks and not self.hooked
-        arriving, leaving = clean.runner.run(edit.edit, (first, clean.leaving[first]) if skips else None)
-        return Trace(clean.runner, clean.arriving | arriving, clean.leaving | leaving, clean, edit)
+        if first == 0 or alone or self.hooked or not self.stream.can_skip_blocks:
+            arriving, leaving = runner.run(edit.edit)
+        else:
+            clean = self.clean(runner)
+            arriving, leaving = runner.run(edit.edit, (first, clean.leaving[first]))
+            arriving, leaving = clean.arriving | arriving, clean.leaving | leaving
+        return Trace(runner, arriving, leaving, partial(self.clean, runner), edit, self._answer_columns)
+
+    def _runner_for(self, masks: list[Mask | None]) -> Runner:
+        packed = self._packed
+        return packed if packed and all(mask is None or packed.can_arrange(mask) for mask in masks) else self._plain
+
+    def _on_other_model(self, stream: Stream) -> Trace:
+        if self.hooked:
+            raise AnchorHooksError("This model has hooks on it, which the other model in the sweep would lack.")
+        with stream.evaluating():
+            other = Batch(stream, self.frame, self.read, has_hooks(stream)).clean()
+        return Trace(other.runner, other.arriving, other.leaving, self.clean, columns=self._answer_columns)
 
 
 def in_batches(

@@ -39,7 +39,7 @@ def cache_stream(
     before: dict[int, Tensor] = {}
 
     def work(batch: Batch) -> tuple[slice, list[tuple[Tensor, Tensor | None]]]:
-        trace = batch.edited(plan)
+        trace = batch.edited(plan, alone=True)
         return trace.lines, [
             (trace.states(index), None if trace.arriving[index] is trace.leaving[index] else trace.states(index, True))
             for index in trace.slices

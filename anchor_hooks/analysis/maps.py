@@ -86,7 +86,7 @@ def write_bound(
     def measure(part: Trace) -> torch.Tensor:
         planned = _whole_pass(plan, part)
         leaving = {index: planned.edit(index, part.stored(index)) for index in {*part.slices, *planned.actions}}
-        return Trace(part.runner, part.leaving, leaving, None).writes()
+        return Trace(part.runner, part.leaving, leaving).writes()
 
     would_write = _measure("write_bound", replace(metrics.writes(), measure=measure), trace, plan.tokenwise)
     return order_statistic(would_write if lines is None else _select_lines(would_write, lines), quantile)

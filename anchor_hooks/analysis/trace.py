@@ -9,11 +9,15 @@ from torch import Tensor
 
 from anchor_adapters.cache_reading import BySlice, CacheReader
 from anchor_adapters.errors import AnchorHooksError
+from anchor_adapters.frame import Frame
 from anchor_adapters.runners import Runner, take_rows
+from anchor_adapters.stream import Stream
 from anchor_hooks.hooks.plan import Pass
 from anchor_hooks.hooks.positions import Positions
 from anchor_hooks.subspaces.geometry import angle, widened
 
+AnswerColumns = dict[Positions, Int[Tensor, " line"]]
+"""Where each selector falls in a batch's lines. The batch's traces share one."""
 _EQUALS, _LAST = Positions.of("="), Positions.of(-1)
 
 
@@ -26,27 +30,29 @@ class Trace:
     """
 
     def __init__(
-        self, runner: Runner, arriving: BySlice, leaving: BySlice, clean: "Trace | None", edit: Pass | None = None
+        self,
+        runner: Runner,
+        arriving: BySlice,
+        leaving: BySlice,
+        clean: "Callable[[], Trace] | None" = None,
+        edit: Pass | None = None,
+        columns: AnswerColumns | None = None,
     ) -> None:
         self.runner, self.stream, self.frame, self.lines = runner, runner.stream, runner.frame, runner.frame.lines
         self.arriving, self.leaving, self.edit = arriving, leaving, edit
         self.slices = sorted(leaving)
         self._clean = clean
-        self._columns: dict[Any, Tensor] = {} if clean is None else clean._columns
+        self._columns = {} if columns is None else columns
         self._log_probs: dict[bytes, Tensor] = {}
         self._writes: Tensor | None = None
 
     @staticmethod
     def of(cache: Any, clean: Any = None, attention_mask: Any = None, needs_arrivals: bool = False) -> "Trace":
-        def trace(reader: CacheReader, clean: Trace | None) -> Trace:
-            runner = Runner(reader.stream, reader.frame, reader.frame.real.shape[1])
-            return Trace(runner, reader.leaving | reader.arriving, reader.leaving, clean)
-
         reader = CacheReader(cache, attention_mask)
         if needs_arrivals and not reader.knows_arrivals:
             raise AnchorHooksError("This cache lacks the arriving states. Use ah.run_with_cache(model, tokens, edit).")
         if clean is None:
-            return trace(reader, None)
+            return _cached(reader.stream, reader.frame, reader.arriving, reader.leaving)
         # A plain cache doesn't know its pads, so it borrows the edited one's.
         first = next(iter(reader.leaving.values()))
         borrows = not hasattr(clean, "frame") and any(
@@ -54,18 +60,19 @@ class Trace:
         )
         other = CacheReader(clean, reader.frame.real if borrows else attention_mask)
         reader.check_same_input(other)
-        return trace(reader, trace(other, None))
+        unedited = _cached(other.stream, other.frame, other.arriving, other.leaving)
+        return _cached(reader.stream, reader.frame, reader.arriving, reader.leaving, unedited)
 
     def part(self, lines: slice) -> "Trace":
         """Some lines of a cache's trace."""
         leaving = {index: states[lines] for index, states in self.leaving.items()}
         changed = {index: states[lines] for index, states in self.arriving.items() if states is not self.leaving[index]}
-        runner = Runner(self.stream, self.frame.batch(lines), self.runner.columns)
-        return Trace(runner, leaving | changed, leaving, self._clean and self._clean.part(lines))
+        clean = None if self._clean is None else self.clean.part(lines)
+        return _cached(self.stream, self.frame.batch(lines), changed, leaving, clean)
 
     @property
     def clean(self) -> "Trace":
-        return self._clean or self
+        return self if self._clean is None else self._clean()
 
     @property
     def real(self) -> Tensor:
@@ -81,7 +88,7 @@ class Trace:
     def per_token(self, values: Tensor) -> Tensor:
         rows = self.runner.rows
         return (
-            values if rows is None else values[0].contiguous().index_select(0, rows.flatten()).unflatten(0, rows.shape)
+            values if rows is None else values.contiguous()[0].index_select(0, rows.flatten()).unflatten(0, rows.shape)
         )
 
     def per_site(self, measure: Callable[[int], Tensor], slices: Iterable[int] | None = None) -> Tensor:
@@ -136,8 +143,13 @@ class Trace:
         return torch.arange(len(column), device=column.device), column
 
 
-def answer_position(stream: Any, position: Any) -> Positions:
+def answer_position(stream: Stream, position: Any) -> Positions:
     return (_EQUALS if stream.layout else _LAST) if position is None else Positions.of(position)
+
+
+def _cached(stream: Stream, frame: Frame, changed: BySlice, leaving: BySlice, clean: Trace | None = None) -> Trace:
+    runner = Runner(stream, frame, frame.real.shape[1])
+    return Trace(runner, leaving | changed, leaving, None if clean is None else lambda: clean)
 
 
 def _angle(a: Tensor, b: Tensor) -> Tensor:

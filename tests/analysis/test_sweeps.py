@@ -143,9 +143,23 @@ def test_an_enclosing_edit_counts_in_a_sweep(model):
     close(swept.response, ah.response(cache, 9, -1))
 
 
+def test_the_clean_pass_runs_only_for_a_metric_that_reads_it():
+    model, calls = build("gpt2"), []
+    with model.blocks[1].mlp.original_component.register_forward_hook(lambda *_: calls.append(1)):
+        counts = []
+        for run in (
+            lambda: ah.cache_stream(model, TOKENS, PROJECT.at(1)),
+            lambda: ah.sweep(model, TOKENS, PROJECT, LAST),
+            lambda: ah.sweep(model, TOKENS, PROJECT, {"kl": ah.metrics.kl()}),
+        ):
+            run()
+            counts.append(len(calls))
+    assert counts == [1, 2, 4]
+
+
 def test_no_graph_or_earlier_batch_is_kept(model):
     def live_traces(trace):
-        assert not trace.states(-1).requires_grad
+        assert not (trace.states(-1) - trace.clean.states(-1)).requires_grad
         return np.full(2, sum(type(each) is ah.Trace for each in gc.get_objects(generation=None)))
 
     gc.collect()
