@@ -1,5 +1,7 @@
 """Models that break an assumption which holds for GPT-2 and Llama."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -33,11 +35,15 @@ def test_positions_go_on_under_a_recurrent_state(positions, expected):
 
 
 @torch.no_grad()
-def test_positions_are_refused_on_a_recurrent_state_of_unknown_length():
+def test_positions_follow_only_the_recurrent_state_that_the_last_pass_left():
     model = shared("mamba")
-    state = model.original_model(TOKENS, use_cache=True).cache_params
-    with refused("recurrent state"), PROJECT.at(1, 0).applied(model):
+    with PROJECT.at(1, 6).applied(model), ah.record(model) as recording:
+        state = model.original_model(TOKENS, use_cache=True).cache_params
+        branch = copy.deepcopy(state)
         model.original_model(TOKENS[:, :1], cache_params=state, use_cache=True)
+        assert np.flatnonzero(moved(recording.cache)[1, 0]).tolist() == [6]
+        with refused("recurrent state"):
+            model.original_model(TOKENS[:, :1], cache_params=branch, use_cache=True)
 
 
 def test_positions_are_refused_where_a_pass_drops_tokens_partway():

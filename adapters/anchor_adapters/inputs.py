@@ -60,7 +60,7 @@ def token_batch(
     """Ids as one batch, with the mask of its real tokens. Lines of different lengths are padded on `side`."""
     if side not in ("left", "right"):
         raise AnchorHooksError(f"padding_side must be 'left' or 'right', not {brief(side)}.")
-    if is_ragged(value):
+    if _is_ragged(value):
         lines = [token_ids(f"Line {number} of the input", line, d_vocab) for number, line in enumerate(value)]
         tokens = pad_sequence(lines, batch_first=True, padding_value=-1, padding_side=side)
         tokens, real = tokens.masked_fill(tokens < 0, pad), tokens >= 0
@@ -85,7 +85,7 @@ def trailing_run(mask: Bool[Tensor, "line column"]) -> Bool[Tensor, "line column
     return mask.flip(1).cummin(1).values.flip(1)
 
 
-def is_ragged(value: Any) -> bool:
+def _is_ragged(value: Any) -> bool:
     if not isinstance(value, list | tuple) or not all(np.ndim(line) == 1 for line in value):
         return False
     return len({len(line) for line in value}) > 1

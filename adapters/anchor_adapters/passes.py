@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -75,6 +76,11 @@ def _parameter_names(method: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(method).parameters)[1:]
 
 
+def _past_among(values: Mapping[str, Any]) -> Any:
+    """A transformers cache, found by kind, since its name depends on the architecture and the version."""
+    return next((value for value in values.values() if hasattr(value, "get_seq_length")), None)
+
+
 class _Generation(NamedTuple):
     """A running `generate` call."""
 
@@ -91,6 +97,7 @@ class Watcher:
         self.text_mask: Tensor | None = None
         self.embedded: Tensor | None = None
         self.in_transformers = False
+        self.last_past: weakref.ref[Any] | None = None
 
     def generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._generating(args, kwargs):
@@ -119,17 +126,17 @@ class Watcher:
     def transformers_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tokens = args[0] if args else kwargs.get("input_ids")
         states, mask = kwargs.get("inputs_embeds"), kwargs.get("attention_mask")
-        # Found by kind, since its name depends on the architecture and on the version of transformers.
-        past = next((value for value in kwargs.values() if hasattr(value, "get_seq_length")), None)
+        past = _past_among(kwargs)
         start = self._columns_in(past)
         frame = self._extend(tokens, states, self.text_mask if mask is None else mask, start or 0)
         if start is None:
-            frame = replace(frame, blind_spot="its recurrent state was filled earlier, and doesn't record its length")
+            frame = replace(frame, blind_spot="its recurrent state is not the last pass's, and has no length")
         self._announce(frame, cached=past is not None or bool(kwargs.get("use_cache")))
         self.in_transformers = True
 
-    def note_end(self, *_: Any) -> None:
-        self.in_transformers = False
+    def note_end(self, _: Any, output: Any) -> None:
+        past = _past_among(output) if isinstance(output, Mapping) else None
+        self.in_transformers, self.last_past = False, None if past is None else weakref.ref(past)
 
     def note_embedded(self, args: tuple[Tensor, ...]) -> None:
         """HookedTransformer's `generate` embeds tokens itself, and hands `forward` only their states."""
@@ -183,7 +190,8 @@ class Watcher:
         except ValueError:  # a model with no attention, such as Mamba, so we count for it
             if not past.has_previous_state():
                 return 0
-            return None if self.last is None or self.last.blind_spot else self.last.real.shape[1]
+            is_latest = self.last_past is not None and self.last_past() is past
+            return self.last.real.shape[1] if is_latest and self.last and not self.last.blind_spot else None
 
     def _padding_of(self, given: dict[str, Any]) -> Tensor | None:
         """The mask for padding that the model will add to text, or that `padding_side` declares."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
-from torch import Tensor
+from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from anchor_adapters.errors import AnchorHooksError, brief, is_whole
@@ -130,14 +130,21 @@ class Stream:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Turn dropout off for a while."""
-        was_training = self.model.training
-        if was_training:
-            self.model.eval()
+        if not self.model.training:
+            yield
+            return
+        frozen = [module for module in self.modules() if not module.training]
+        self.model.eval()
         try:
             yield
         finally:
-            if was_training:
-                self.model.train()
+            self.model.train()
+            for module in frozen:
+                module.training = False
+
+    def modules(self) -> list[nn.Module]:
+        """A bridge's own `modules` leaves out some of the model that it wraps."""
+        return [*self.model.modules(), *(self.model.original_model.modules() if is_bridge(self.model) else ())]
 
     def encode(self, text: str, **options: Any) -> list[int]:
         if self.model.tokenizer is None:

@@ -85,7 +85,7 @@ def _check_embedding(model: Model) -> None:
 
 def _untied_copy(model: Model) -> Model:
     # TransformerLens 3 keeps views of weights as attributes, which deepcopy refuses while they are part of a graph.
-    modules = [*model.modules(), *(model.original_model.modules() if is_bridge(model) else ())]
+    modules = Stream(model).modules()
     attributes = [value for module in modules for value in vars(module).values() if isinstance(value, Tensor)]
     twin = copy.deepcopy(model, {id(view): view.detach().clone() for view in attributes if not view.is_leaf})
     if is_bridge(twin):

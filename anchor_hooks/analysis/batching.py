@@ -36,7 +36,9 @@ class Batch:
     def clean(self, runner: Runner | None = None) -> Trace:
         runner = runner or self._packed or self._plain
         if runner not in self._clean:
-            self._clean[runner] = Trace(runner, *runner.run(lambda _, states: states), columns=self._answer_columns)
+            with torch.no_grad(), self.stream.evaluating():  # a metric may ask for it in any mode
+                arriving, leaving = runner.run(lambda _, states: states)
+            self._clean[runner] = Trace(runner, arriving, leaving, columns=self._answer_columns)
         return self._clean[runner]
 
     def edited(self, plan: Plan, alone: bool = False) -> Trace:
@@ -64,8 +66,7 @@ class Batch:
     def _on_other_model(self, stream: Stream) -> Trace:
         if self.hooked:
             raise AnchorHooksError("This model has hooks on it, which the other model in the sweep would lack.")
-        with stream.evaluating():
-            other = Batch(stream, self.frame, self.read, has_hooks(stream)).clean()
+        other = Batch(stream, self.frame, self.read, has_hooks(stream)).clean()
         return Trace(other.runner, other.arriving, other.leaving, self.clean, columns=self._answer_columns)
 
 
@@ -84,7 +85,7 @@ def in_batches(
     # In other models a state may depend on later tokens, through bidirectional attention or a length-scaled rotation.
     read = read if read and stream.on_sphere else range(frame.real.shape[1])
     lines, columns, hooked = len(frame.real), read.stop, has_hooks(stream)
-    side_by_side = stream.device.type == "cpu" and tokenwise and not hooked
+    side_by_side = stream.device.type == "cpu" and tokenwise and not hooked and not torch.is_autocast_enabled("cpu")
     threads = cpu.thread_count() if side_by_side and PackedRunner.suits(stream, frame, columns) else 1
     size = _batch_size(stream, lines, columns, threads) if batch_size is None else batch_size
     starts = range(0, lines, whole_number("batch_size", size, 1))
@@ -102,7 +103,9 @@ def in_batches(
 
 
 def _batch_size(stream: Stream, lines: int, columns: int, threads: int) -> int:
+    """Equal batches that fit the cache, as many for each thread."""
     numbers = cpu.NUMBERS_IN_CACHE * (1 if stream.device.type == "cpu" else 16)
-    most = max(min(numbers // stream.width, _LOGITS_PER_BATCH // stream.model.cfg.d_vocab) // columns, 1)
-    threads = min(threads, math.ceil(4 * lines / most))  # on less than a quarter of a batch, threads mostly wait
-    return math.ceil(lines / (threads * math.ceil(lines / (threads * most))))
+    most_tokens = min(numbers // stream.width, _LOGITS_PER_BATCH // stream.model.cfg.d_vocab)
+    full_batches = lines / max(most_tokens // columns, 1)
+    threads = min(threads, math.ceil(4 * full_batches))  # on less than a quarter of a batch, threads mostly wait
+    return math.ceil(lines / (threads * math.ceil(full_batches / threads)))

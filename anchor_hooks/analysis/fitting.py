@@ -7,7 +7,6 @@ import torch
 
 from anchor_adapters.errors import AnchorHooksError, brief
 from anchor_adapters.frame import Frame
-from anchor_adapters.inputs import is_ragged
 from anchor_adapters.stream import Model, Stream
 from anchor_hooks.analysis.batching import Batch, in_batches
 from anchor_hooks.hooks.placement import parse_slices, resolve_slices
@@ -111,9 +110,10 @@ def _selected(stream: Stream, frame: Frame, positions: Any, include_bos: bool, l
 def _per_token(labels: Any, token_labels: Any, frame: Frame) -> np.ndarray:
     if (labels is None) == (token_labels is None):
         raise AnchorHooksError("Give either labels, one for each line, or token_labels, one for each token.")
-    if is_ragged(token_labels):
-        return _spread_over_real_tokens(token_labels, frame)
     shape = tuple(frame.real.shape)
+    is_by_line = isinstance(token_labels, list | tuple) and all(np.ndim(line) == 1 for line in token_labels)
+    if is_by_line and any(len(line) != shape[1] for line in token_labels):
+        return _spread_over_real_tokens(token_labels, frame)
     array, leading = (label_array(token_labels), shape) if labels is None else (label_array(labels), shape[:1])
     if array.shape[: len(leading)] != leading or array.ndim > len(leading) + 1:
         raise AnchorHooksError(f"The labels have shape {list(array.shape)}, but should start with {list(leading)}.")

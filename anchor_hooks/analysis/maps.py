@@ -64,10 +64,7 @@ def accuracy(cache: Any, answers: Any, position: Any = None, *, attention_mask: 
 
 def damage(cache: Any, clean: Any, answers: Any, position: Any = None, *, attention_mask: Any = None) -> xr.DataArray:
     """The clean response minus the edited one, for each line."""
-    trace = Trace.of(cache, clean, attention_mask)
-    if _is_edited(clean) and not _is_edited(cache) and cache.model is clean.model:
-        raise AnchorHooksError("The caches are the wrong way round: the edited one goes first, then the clean one.")
-    return _measure("damage", metrics.damage(answers, position), trace)
+    return _measure("damage", metrics.damage(answers, position), Trace.of(cache, clean, attention_mask))
 
 
 def write_bound(
@@ -79,7 +76,7 @@ def write_bound(
     arrive there follow from edited ones.
     """
     trace = Trace.of(clean, None, attention_mask)
-    if _is_edited(clean):
+    if getattr(clean, "edited_slices", None):
         raise AnchorHooksError("The bound comes from a clean cache, and this one was made under an edit.")
     plan = _checked_plan(trace, edit)
 
@@ -88,7 +85,7 @@ def write_bound(
         leaving = {index: planned.edit(index, part.stored(index)) for index in {*part.slices, *planned.actions}}
         return Trace(part.runner, part.leaving, leaving).writes()
 
-    would_write = _measure("write_bound", replace(metrics.writes(), measure=measure), trace, plan.tokenwise)
+    would_write = _measure("write_bound", replace(metrics.writes(), measure=measure), trace, splits=plan.tokenwise)
     return order_statistic(would_write if lines is None else _select_lines(would_write, lines), quantile)
 
 
@@ -132,8 +129,8 @@ def enforce_contract(errors: xr.DataArray, dtype: torch.dtype = torch.float32) -
 
 
 @torch.no_grad()
-def _measure(name: str, metric: metrics.Metric, trace: Trace, splits: bool = True) -> xr.DataArray:
-    def in_parts(trace: Trace) -> torch.Tensor:
+def _measure(name: str, metric: metrics.Metric, trace: Trace, *, splits: bool = True) -> xr.DataArray:
+    def in_parts(_: Trace) -> torch.Tensor:
         runs = cpu.cache_sized(trace.stored(trace.slices[0]))
         # Taking logits runs a language model, and hooks on it may expect every line.
         if len(runs) == 1 or not splits or has_hooks(trace.stream):
@@ -142,10 +139,6 @@ def _measure(name: str, metric: metrics.Metric, trace: Trace, splits: bool = Tru
 
     values = measured(name, replace(metric, measure=in_parts), trace)
     return labelled(name, metric, values, coordinates(trace.stream, trace.frame, trace.slices))
-
-
-def _is_edited(cache: Any) -> bool:
-    return bool(getattr(cache, "edited_slices", None))
 
 
 def _checked_plan(trace: Trace, edit: Edit | None) -> Plan:

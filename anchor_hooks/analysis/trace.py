@@ -16,8 +16,8 @@ from anchor_hooks.hooks.plan import Pass
 from anchor_hooks.hooks.positions import Positions
 from anchor_hooks.subspaces.geometry import angle, widened
 
-AnswerColumns = dict[Positions, Int[Tensor, " line"]]
-"""Where each selector falls in a batch's lines. The batch's traces share one."""
+AnswerColumns = dict[tuple[Positions, int], Int[Tensor, " line"]]
+"""Where each selector falls in a batch's lines, by the first column that was computed. Its traces share one."""
 _EQUALS, _LAST = Positions.of("="), Positions.of(-1)
 
 
@@ -98,12 +98,12 @@ class Trace:
 
     def column(self, position: Any = None) -> Int[Tensor, " line"]:
         positions = answer_position(self.stream, position)
-        if positions not in self._columns:
+        if (key := (positions, self.runner.first_read)) not in self._columns:
             column = positions.column(self.stream, self.frame)
             if column.min() < self.runner.first_read or column.max() >= self.runner.columns:
                 raise AnchorHooksError(f"A metric looks at position {positions}, but its `reads` names another.")
-            self._columns[positions] = column
-        return self._columns[positions]
+            self._columns[key] = column
+        return self._columns[key]
 
     def states(self, slice: int, arriving: bool = False) -> Float[Tensor, "line column d_model"]:
         return self.per_token(self.stored(slice, arriving))

@@ -1,7 +1,6 @@
 """Removing a subspace from a model's weights, for good."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,16 +44,15 @@ def ablation_hooks(model: Model, subspace: Subspace) -> list[tuple[str, Callable
     stream = Stream(model)
     if stream.on_sphere:
         raise AnchorHooksError("Ablating the nGPT renormalizes its weights, which no hook reproduces. Use ah.Project.")
-    remove = _remover(model, subspace)
-
-    def without_subspace(output: Tensor, hook: Any) -> Tensor:
-        return remove(output)
-
-    hooks = [(name, without_subspace) for name in writer_hook_names(model)]
+    hooks = _hooks(model, _remover(model, subspace))
     if not has_hooks(stream):  # which could write anything
         with stream.evaluating(), model.hooks(fwd_hooks=hooks):
-            _logits_without(subspace, model)
+            _check_stream_lacks(subspace, model)
     return hooks
+
+
+def _hooks(model: Model, remove: Callable[[Tensor], Tensor]) -> list[tuple[str, Callable[..., Tensor]]]:
+    return [(name, lambda output, hook: remove(output)) for name in writer_hook_names(model)]
 
 
 def _remover(model: Model, subspace: Subspace) -> Callable[[Tensor], Tensor]:
@@ -69,15 +67,15 @@ def _remover(model: Model, subspace: Subspace) -> Callable[[Tensor], Tensor]:
 
 @torch.no_grad()
 def _verify(model: Model, twin: Model, subspace: Subspace) -> None:
-    logits = _logits_without(subspace, twin)
-    expected = model.run_with_hooks(sample_tokens(model), fwd_hooks=ablation_hooks(model, subspace))
+    logits = _check_stream_lacks(subspace, twin)
+    expected = model.run_with_hooks(sample_tokens(model), fwd_hooks=_hooks(model, _remover(model, subspace)))
     if not logits_agree(logits, expected, model.W_E.dtype):
         raise AnchorHooksError("The ablated weights don't give the same logits as their hook form. Use ah.Project.")
 
 
 @torch.no_grad()
-def _logits_without(subspace: Subspace, model: Model) -> Tensor:
-    """The logits for a sample, having checked that no slice carried the subspace."""
+def _check_stream_lacks(subspace: Subspace, model: Model) -> Tensor:
+    """Raise if any slice carries the subspace on a sample. Returns the sample's logits."""
     with record(model) as recording:
         logits = model(sample_tokens(model))
     carried = max(float(subspace.alignment(recording.states(index)).abs().max()) for index in recording.stream.slices)

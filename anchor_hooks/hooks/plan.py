@@ -55,7 +55,8 @@ class Plan:
     def for_pass(self, frame: Frame, masks: list[Mask | None] | None = None) -> "Pass":
         """Give `masks` if the states are laid out in some other way than the frame's new columns."""
         actions: dict[int, Actions] = {}
-        for (operator, subspaces), mask in zip(self.steps, masks or self.masks(frame), strict=True):
+        masks = self.masks(frame) if masks is None else masks
+        for (operator, subspaces), mask in zip(self.steps, masks, strict=True):
             if mask is not None and not mask.any():
                 continue
             selected = None if mask is None or mask.all() else mask

@@ -79,7 +79,7 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
         case {"type": "slice", "bounds": bounds}:
             return slice(*bounds)
         case {"type": "Positions", "terms": terms}:
-            # One by one, as a file may repeat an index, which a list given by hand may not.
+            # One by one, since terms such as [1, 0, 1] would be refused together as a mistyped mask.
             return Positions.of([Positions.of(term) for term in _decode(terms, tensors)])
         case {"type": kind, **stored}:
             return _STORED[kind](**{str(name): _decode(item, tensors) for name, item in stored.items()})

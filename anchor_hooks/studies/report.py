@@ -52,7 +52,7 @@ class Study:
                 arrays[name] = xr.load_dataset(file.read(), engine="scipy")
         study = Study(arrays, about)
         with reading(location / "arrays"):
-            repr(study)  # so that arrays that lack something fail here, by name
+            _ = study.verdicts, study.tables  # so that arrays that lack something fail here, by name
         return study
 
     @cached_property

@@ -18,7 +18,8 @@ def dot(a: States, b: States) -> PerState:
 
 def length(x: States) -> PerState:
     """Never quite zero, so that dividing by it and its gradient stay finite."""
-    if x.stride(-1) == 1:  # one pass with no temporary, but ten times slower on states that lie features-first
+    # One pass with no temporary. But it is ten times slower features-first, and its curvature at 0 is not finite.
+    if x.stride(-1) == 1 and not x.requires_grad:
         return torch.linalg.vector_norm(x, dim=-1).clamp_min(1e-12)
     return dot(x, x).clamp_min(1e-24).sqrt()
 

@@ -72,5 +72,6 @@ def test_lines_of_different_lengths_take_a_list_of_labels_each(model):
     ragged, padded = (ah.fit(model, lines, token_labels=[[0, 1, -100], last]) for last in ([1, 0], [1, 0, 7]))
     assert (ragged[1].count, ragged[1].classes) == (4, [0, 1])
     close(ragged[1].xz, padded[1].xz)
+    assert ah.fit(model, [[5, 6, 7]], token_labels=[[0, 1]], attention_mask=[[0, 1, 1]])[1].count == 2
     with refused(r"lines of \[3, 1\] labels"):
         ah.fit(model, lines, token_labels=[[0, 1, 1], [1]])

@@ -127,7 +127,6 @@ def test_bad_arguments_are_named(ngpt):
         (lambda: ah.write_bound(result[1], EDIT, lines=np.zeros(5, bool)), "selects no line"),
         (lambda: ah.displacement(result[1], tiny_ngpt(n_embd=8).run_with_cache(TOKENS)[1]), "different widths"),
         (lambda: ah.write_bound(result[1], EDIT, lines=[0, 1, 1, 0, 1]), "make it boolean"),
-        (lambda: ah.damage(result[1], ah.cache_stream(ngpt, TOKENS, EDIT), ANSWERS), "wrong way round"),
         (lambda: ah.order_statistic(np.arange(5.0)), "with a line dimension"),
         (lambda: ah.Anchor(SUBSPACE)(result[1]), "ah.record"),
         (lambda: ah.score("either-t100"), "ah.load"),

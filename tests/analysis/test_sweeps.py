@@ -118,8 +118,18 @@ def test_a_grid_may_name_an_axis_position_and_take_tensors(ngpt):
 
 def test_dropout_is_off_during_a_sweep():
     model = build("gpt2").train()
+    model.blocks[0].eval()
+    modes = [module.training for module in model.original_model.modules()]
     assert ah.sweep(model, TOKENS, ah.Project(SUBSPACE, 0), {"kl": ah.metrics.kl()}).kl.max() == 0
     assert model.training
+    assert [module.training for module in model.original_model.modules()] == modes
+
+
+@pytest.mark.parametrize("name", ["ngpt", "gpt2"])
+def test_a_trace_that_is_kept_still_gives_its_clean_pass(name):
+    model, kept = build(name).train(), []
+    ah.sweep(model, TOKENS, PROJECT, {"none": lambda trace: kept.append(trace) or np.zeros(12)})
+    close(kept[0].clean.states(1), ah.cache_stream(model, TOKENS)["resid_post", 0])
 
 
 def test_one_sweep_can_read_several_inputs(model):
@@ -175,9 +185,14 @@ def test_no_graph_or_earlier_batch_is_kept(model):
         (PROJECT, {"mean": lambda trace: trace.logits(0).mean()}, "batch of 12 lines"),
         ([PROJECT], {"edit": ah.metrics.kl()}, "names two things"),
         (PROJECT, {"early": ah.Metric(lambda trace: trace.logits(0), reads=3)}, "`reads` names another"),
+        (
+            [PROJECT.at(positions=torch.eye(12, 5).bool()), PROJECT],
+            {"early": ah.Metric(lambda trace: trace.logits(2), reads=3)},
+            "`reads` names another",
+        ),
         (PROJECT.at(positions=5), LAST, "past the end"),
     ],
 )
 def test_bad_arguments_are_named(ngpt, edits, metrics, message):
     with refused(message):
-        ah.sweep(ngpt, TOKENS, edits, metrics)
+        ah.sweep(ngpt, TOKENS.index_fill(1, torch.tensor(0), 5), edits, metrics)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anchor_hooks as ah
-from helpers import LAYERS, direction, moved, random_tokens, refused, shared
+from helpers import LAYERS, direction, greedy, moved, random_tokens, refused, shared
 
 STEER = ah.Steer(direction(), 1.0)
 TOKENS = random_tokens(2, 6)
@@ -107,6 +107,8 @@ def test_pads_that_to_tokens_adds_on_the_right_are_never_selected_or_fitted(ngpt
     assert [np.flatnonzero(line).tolist() for line in moved(cache)[0]] == [[3], [1]]
     assert edited_positions(ngpt, tokens, -1) == [[3], [1]]
     assert ah.fit(ngpt, tokens, [0, 1])[0].count == 6
+    with STEER.at(0, -1).applied(ngpt):
+        assert torch.equal(greedy(ngpt, tokens, 2)[1, 4:], greedy(ngpt, tokens[1:, :2], 2)[0, 2:])
 
 
 def test_a_role_that_the_prompt_lacks_is_named(ngpt):

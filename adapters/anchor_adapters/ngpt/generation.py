@@ -37,6 +37,8 @@ def generate(
     tokens, real = self.tokens_and_mask(
         input, prepend_bos, padding_side or ("left" if is_text(input) else None), attention_mask
     )
+    if attention_mask is None:
+        real = real & Stream(self).unpadded_part(tokens)
     whole_number("max_new_tokens", max_new_tokens, 0, self.cfg.n_ctx - int(real.sum(1).max()) + 1)
     stops = tokens.new_empty(0)
     if stop_at_eos and eos_token_id is not None:

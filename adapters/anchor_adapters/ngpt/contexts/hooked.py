@@ -80,6 +80,8 @@ class Hooked(Context):
 
 
 class _Unwatched(Inference, Hooked):
+    """Some lines of a pass, with its masks and KV cache, inside a block that has no hooks to show them to."""
+
     def attend(self, attention: Attention, q: Heads, k: Heads, v: Heads) -> Heads:
         if not self.is_causal or not are_many_and_short(q.shape[-1], self.hidden.shape[-1]):
             return super().attend(attention, q, k, v)
