@@ -23,12 +23,6 @@ from cases import SCRATCH, SIZES, Case
 import anchor_hooks as ah
 from anchor_hooks.training.stepper import Stepper
 
-GOALS = {
-    "sweep_of_ten_with_writes": "score_ten_passes",
-    "sweep_of_ten_responses": "score_ten_passes",
-    "probe_map_with_forward": "probe_map",
-    "study": "score_ten_passes",
-}
 ROUNDS = 5
 FORK = multiprocessing.get_context("fork")
 COMMAND = Path(sys.executable).with_name("anchor-hooks")
@@ -68,10 +62,6 @@ def isolated(function, *arguments, copies=1):
         return pool.starmap(function, [arguments] * copies, chunksize=1)
 
 
-def time_baseline(script):
-    return json.loads(subprocess.check_output([sys.executable, script]))
-
-
 def time_command(command):
     start = time.perf_counter()
     process = subprocess.Popen(
@@ -100,20 +90,23 @@ def features(only):
         row(feature.replace("_", " "), *cells)
 
 
-def training(baseline):
-    table("training", "steps a second", "seconds to the first step", "peak GB a run", "speed over the baseline's")
-    cores = os.cpu_count()
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{SCRATCH.name}/kernels"
+def time_runs(runs, compile=True):
+    """Seconds for each step over all the runs, seconds to the first step, and peak GB."""
+    with FORK.Manager() as manager:
+        timed = isolated(time_training, os.cpu_count() // runs, manager.Barrier(runs), compile, copies=runs)
+    firsts, steps, peaks = np.array(timed).T
+    return 1 / (1 / steps).sum(), firsts.max(), peaks.max()
+
+
+def training():
+    table("training", "steps a second", "seconds to the first step", "peak GB a run")
     for name, runs, compile in [
         ("one run", 1, True),
-        ("a run on each core", cores, True),
+        ("a run on each core", os.cpu_count(), True),
         ("one run, not compiled", 1, False),
     ]:
-        with FORK.Manager() as manager:
-            timed = np.array(isolated(time_training, cores // runs, manager.Barrier(runs), compile, copies=runs))
-        rate = (1 / timed[:, 1]).sum()
-        ratio = f"{rate * time_baseline(baseline)['train_step']:.1f}×" if baseline else "–"
-        row(name, f"{rate:.1f}", f"{timed[:, 0].max():.1f}", f"{timed[:, 2].max():.2f}", ratio)
+        step, first, peak = time_runs(runs, compile)
+        row(name, f"{1 / step:.1f}", f"{first:.1f}", f"{peak:.2f}")
 
 
 def commands():
@@ -138,18 +131,29 @@ def save_large_model():
 
 def goals(baseline):
     """In turns with the baseline, so that a machine whose speed drifts slows both alike."""
-    pairs = {job: [] for job in GOALS}
+
+    def steady(feature):
+        return isolated(time_feature, feature, "probe set")[0][1]
+
+    jobs = {
+        "ten passes with writes": ("score_ten_passes", lambda: steady("sweep_of_ten_with_writes")),
+        "ten passes, responses only": ("score_ten_passes", lambda: steady("sweep_of_ten_responses")),
+        "probe map with forward": ("probe_map", lambda: steady("probe_map_with_forward")),
+        "training step, one run": ("train_step", lambda: time_runs(1)[0]),
+        "training step, a run on each core": ("train_step", lambda: time_runs(os.cpu_count())[0]),
+        "study": ("score_ten_passes", lambda: time_command("study --out out")[0]),
+    }
+    pairs = {job: [] for job in jobs}
     for _ in range(ROUNDS):
-        theirs = time_baseline(baseline)
-        for job, counterpart in GOALS.items():
-            ours = time_command("study --out out")[0] if job == "study" else isolated(time_feature, job, SIZES[1])[0][1]
-            pairs[job].append((ours, theirs[counterpart]))
+        theirs = json.loads(subprocess.check_output([sys.executable, baseline]))
+        for job, (counterpart, ours) in jobs.items():
+            pairs[job].append((ours(), theirs[counterpart]))
     table(f"job: medians of {ROUNDS} rounds", "seconds", "baseline", "ratio", "its range")
     for job, timed in pairs.items():
         ours, theirs = np.array(timed).T
         ratios, words = (ours / theirs, " times as long") if job == "study" else (theirs / ours, "×")
         medians = f"{np.median(ours):.3g}", f"{np.median(theirs):.3g}", f"{np.median(ratios):.1f}{words}"
-        row(job.replace("_", " "), *medians, f"{ratios.min():.1f}–{ratios.max():.1f}")
+        row(job, *medians, f"{ratios.min():.1f}–{ratios.max():.1f}")
 
 
 def main():
@@ -158,16 +162,17 @@ def main():
     parser.add_argument("--only", default="", help="goals, training, commands, or a word in some features' names")
     options = parser.parse_args()
     os.environ["MPLBACKEND"] = "agg"
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{SCRATCH.name}/kernels"  # empty, so the first compile is timed whole
     for name in ah.__all__:  # import everything before forking, so that no case pays for it
         getattr(ah, name)
-    if options.baseline and options.only in ("", "goals"):
-        goals(options.baseline)
     if options.only not in ("goals", "training", "commands"):
         features(options.only)
     if options.only in ("", "training"):
-        training(options.baseline)
+        training()
     if options.only in ("", "commands"):
         commands()
+    if options.baseline and options.only in ("", "goals"):
+        goals(options.baseline)
 
 
 if __name__ == "__main__":
