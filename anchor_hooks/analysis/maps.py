@@ -20,7 +20,7 @@ from anchor_hooks.analysis.contract import contract_errors
 from anchor_hooks.analysis.labelling import coordinates, labelled, measured
 from anchor_hooks.analysis.trace import Trace, answer_position
 from anchor_hooks.hooks.edit import Edit, as_edit
-from anchor_hooks.hooks.plan import Pass, Plan
+from anchor_hooks.hooks.plan import Plan
 from anchor_hooks.subspaces.subspace import Subspace
 
 
@@ -81,7 +81,7 @@ def write_bound(
     plan = _checked_plan(trace, edit)
 
     def measure(part: Trace) -> torch.Tensor:
-        planned = _whole_pass(plan, part)
+        planned = plan.for_pass(part.frame)
         leaving = {index: planned.edit(index, part.stored(index)) for index in {*part.slices, *planned.actions}}
         return Trace(part.runner, part.leaving, leaving).writes()
 
@@ -103,12 +103,12 @@ def check_contract(cache: Any, edit: Edit | None = None, *, ablated: Subspace | 
     """Check that a run did what its edit promises, and return each clause's worst error. Raises if one fails.
 
     `closed_form`: each orthogonal projection's write equals its formula. `skipped`: other sites didn't move.
-    Sites where another kind of operator acts are not checked.
     `carried`: the stream of a model with `ablated` taken out of its weights has no part in that subspace.
+    Sites where another kind of operator acts are not checked.
     """
     trace = Trace.of(cache, needs_arrivals=edit is not None)
     plan = _checked_plan(trace, edit)
-    contract = replace(metrics.contract(), measure=lambda part: contract_errors(part, _whole_pass(plan, part)))
+    contract = replace(metrics.contract(), measure=lambda part: contract_errors(part, plan.for_pass(part.frame)))
     errors = _measure("contract", contract, trace).max("line")
     if ablated is not None:
         carried = abs(_measure("contract", metrics.alignment(ablated), trace)).max()
@@ -143,13 +143,8 @@ def _measure(name: str, metric: metrics.Metric, trace: Trace, *, splits: bool = 
 
 def _checked_plan(trace: Trace, edit: Edit | None) -> Plan:
     plan = as_edit(edit).plan(trace.stream.model)
-    plan.check(replace(trace.frame, start=0))
+    plan.check(trace.frame)
     return plan
-
-
-def _whole_pass(plan: Plan, trace: Trace) -> Pass:
-    """A recording's frame is that of its last decoding step, but its states cover every column."""
-    return plan.for_pass(replace(trace.frame, start=0))
 
 
 def _select_lines(values: xr.DataArray, lines: Any) -> xr.DataArray:

@@ -32,7 +32,11 @@ def ablate(model: Model, subspace: Subspace) -> Model:
         raise AnchorHooksError("Ablate a model without hooks on it, so that the result can be checked.")
     with stream.evaluating():
         twin = rewritten(model, remove)
-        _verify(model, twin, subspace)
+        logits = _check_stream_lacks(subspace, twin)
+        with torch.no_grad():
+            expected = model.run_with_hooks(sample_tokens(model), fwd_hooks=_hooks(model, remove))
+    if not logits_agree(logits, expected, model.W_E.dtype):
+        raise AnchorHooksError("The ablated weights don't give the same logits as their hook form. Use ah.Project.")
     return twin
 
 
@@ -63,14 +67,6 @@ def _remover(model: Model, subspace: Subspace) -> Callable[[Tensor], Tensor]:
         )
     subspace.check_against(Stream(model), reads_cosine=False)
     return lambda vectors: subspace.add(widened(vectors), -subspace.coefficients(vectors)).to(vectors.dtype)
-
-
-@torch.no_grad()
-def _verify(model: Model, twin: Model, subspace: Subspace) -> None:
-    logits = _check_stream_lacks(subspace, twin)
-    expected = model.run_with_hooks(sample_tokens(model), fwd_hooks=_hooks(model, _remover(model, subspace)))
-    if not logits_agree(logits, expected, model.W_E.dtype):
-        raise AnchorHooksError("The ablated weights don't give the same logits as their hook form. Use ah.Project.")
 
 
 @torch.no_grad()

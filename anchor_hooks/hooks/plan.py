@@ -70,8 +70,9 @@ class Pass(NamedTuple):
     on_sphere: bool
 
     def edit(self, index: int, states: Tensor) -> Tensor:
-        actions, runs = self.actions.get(index, []), cpu.cache_sized(states)
-        if len(runs) > 1 and actions and not states.requires_grad and all(each.tokenwise for each, _ in actions):
+        actions = self.actions.get(index, [])
+        splits = actions and not states.requires_grad and all(operator.tokenwise for operator, _ in actions)
+        if splits and len(runs := cpu.cache_sized(states)) > 1:
             return torch.cat([self._act(_narrowed(actions, lines), states[lines]) for lines in runs])
         return self._act(actions, states)
 

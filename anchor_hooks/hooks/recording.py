@@ -53,7 +53,8 @@ class Recording:
         leaving = {index: self.states(index).detach() for index in self._steps}
         arriving = {index: self.states(index, arriving=True).detach() for index in self._steps}
         changed = {index: states for index, states in arriving.items() if not torch.equal(states, leaving[index])}
-        return StreamCache.of_slices(leaving, changed, self.stream.model, self.frame)
+        whole = replace(self.frame, start=0)  # the frame is the last decoding step's, and the states are every step's
+        return StreamCache.of_slices(leaving, changed, self.stream.model, whole)
 
     def _begin(self, frame: Frame) -> None:
         self._frame = frame

@@ -5,7 +5,7 @@ import xarray as xr
 
 import anchor_hooks as ah
 from anchor_adapters import cpu
-from helpers import LAYERS, WIDTH, close, direction, random_tokens, refused, tiny_ngpt
+from helpers import LAYERS, WIDTH, close, direction, greedy, random_tokens, refused, tiny_ngpt
 
 TOKENS, SUBSPACE = random_tokens(5, 6), direction()
 ANSWERS, EDIT = TOKENS[:, 0], ah.Project(SUBSPACE)
@@ -137,3 +137,13 @@ def test_bad_arguments_are_named(ngpt):
     ]:
         with refused(message):
             call()
+
+
+def test_the_contract_and_the_bound_read_every_step_of_a_recorded_generation(model):
+    edit = EDIT.at(1, [0, "generated"])
+    with ah.record(model) as clean:
+        greedy(model, TOKENS, 3)
+    with edit.applied(model), ah.record(model) as edited:
+        greedy(model, TOKENS, 3)
+    assert ah.check_contract(edited.cache, edit).max() < 1e-6
+    assert np.flatnonzero(ah.write_bound(clean.cache, edit)[1]).tolist() == [0, 5, 6, 7]

@@ -80,3 +80,16 @@ def test_quantized_weights_are_refused(dtype):
 def test_an_oblique_subspace_is_refused(model):
     with refused("orthogonal"):
         ah.ablate(model, ah.Subspace.leace(randn(99, WIDTH), randn(99)))
+
+
+def test_an_export_that_fills_the_disk_leaves_nothing_behind(tmp_path, monkeypatch):
+    def fail_partway(self, folder):
+        assert not (tmp_path / "out").exists()  # so a kill at this point would leave no half of a model there
+        folder.mkdir()
+        (folder / "config.json").write_text("{")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", fail_partway)
+    with refused("No space left"):
+        ah.export(shared("gpt2"), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
