@@ -1,10 +1,16 @@
 """Running independent jobs through joblib, with progress."""
 
+import contextlib
+import functools
+import os
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import joblib
-from joblib.parallel import get_active_backend
+import psutil
+from joblib.parallel import LokyBackend, MultiprocessingBackend, get_active_backend
 from tqdm.auto import tqdm
 
 from anchor_adapters.errors import AnchorHooksError, whole_number
@@ -23,8 +29,12 @@ def run_jobs(
     function: Callable[..., Result], arguments: Sequence[tuple[Any, ...]], jobs: int, what: str, progress: bool
 ) -> Iterator[Result]:
     """`function` on each tuple of arguments, in order, on the active joblib backend."""
-    streams = get_active_backend()[0].supports_return_generator
-    parallel = joblib.Parallel(jobs, return_as="generator" if streams else "list", batch_size=1)
+    backend = get_active_backend()[0]
+    if isinstance(backend, LokyBackend | MultiprocessingBackend):
+        function = functools.partial(_as_worker_of, os.getpid(), function)
+    parallel = joblib.Parallel(
+        jobs, return_as="generator" if backend.supports_return_generator else "list", batch_size=1
+    )
     results = parallel(joblib.delayed(function)(*each) for each in arguments)
     return iter(tqdm(results, total=len(arguments), desc=what, unit="run", disable=not progress))
 
@@ -35,3 +45,23 @@ def backend_named(backend: str | None) -> Any:
         return joblib.parallel_config() if backend is None else joblib.parallel_config(backend)
     except (ValueError, ImportError) as error:
         raise AnchorHooksError(f"Can't use the joblib backend {backend!r}: {error}") from error
+
+
+def _as_worker_of(caller: int, function: Callable[..., Result], *arguments: object) -> Result:
+    if caller != os.getpid():
+        _end_with(caller)
+    return function(*arguments)
+
+
+@functools.cache
+def _end_with(caller: int) -> None:
+    """End this worker when the process `caller` ends. Otherwise a killed command's runs go on, and hold their locks."""
+
+    def watch() -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(caller)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

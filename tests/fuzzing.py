@@ -63,11 +63,11 @@ def mutate_header(data, rng):
     return json.dumps(mutate_json(json.loads(line), rng)).encode() + newline + rest
 
 
-def repacker(file_format):
+def repacker(file_format, path):
     """Mutations behind a valid checksum, which reach the code past it."""
 
     def mutate(data, rng):
-        document, tensors = file_format.unpack(data)
+        document, tensors = file_format.read(path)
         if rng.random() < 0.7:
             return file_format.pack(mutate_json(document, rng), tensors)
         name = rng.choice(sorted(tensors))
@@ -99,11 +99,12 @@ def fuzz(folder, rounds, seed):
         with suppress(ah.AnchorHooksError):
             assert ah.run_with_cache(model, TOKENS, edit)[0].isfinite().all(), edit
 
+    model_file, edit_file = DATA / "model-v1.safetensors", DATA / "edit-v1.safetensors"
     targets = [
         (eqx, mutate_header, folder / "file", use_model),
         (listing, mutate_header, ref, lambda _: use_model(folder)),
-        ((DATA / "model-v1.safetensors").read_bytes(), repacker(MODEL_FORMAT), folder / "file", use_model),
-        ((DATA / "edit-v1.safetensors").read_bytes(), repacker(EDIT_FORMAT), folder / "file", use_edit),
+        (model_file.read_bytes(), repacker(MODEL_FORMAT, model_file), folder / "file", use_model),
+        (edit_file.read_bytes(), repacker(EDIT_FORMAT, edit_file), folder / "file", use_edit),
     ]
     slowest = 0
     for _ in range(rounds):

@@ -1,5 +1,6 @@
 """Small models and shorthands that the tests share."""
 
+import contextlib
 import functools
 import warnings
 from importlib.metadata import version
@@ -124,6 +125,16 @@ def direction(seed=0, rank=1):
 
 def greedy(model, tokens, new, **options):
     return model.generate(tokens, max_new_tokens=new, do_sample=False, stop_at_eos=False, verbose=False, **options)
+
+
+@contextlib.contextmanager
+def using_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def moved(cache):

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import xarray as xr
 
@@ -15,7 +16,7 @@ import anchor_hooks as ah
 from anchor_hooks.hooks.storage import EDIT_FORMAT
 from anchor_hooks.training.run_files import RunFiles
 from anchor_hooks.training.stepper import Stepper
-from helpers import close, direction, refused
+from helpers import close, direction, refused, tiny_ngpt
 
 DATA = Path(__file__).parent / "data"
 EXPECTED = json.loads((DATA / "expected.json").read_text())
@@ -77,14 +78,15 @@ def test_fuzzed_files_load_or_raise_our_own_error_under_a_memory_cap():
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
 def test_a_failed_save_leaves_the_earlier_file_whole(ngpt, tmp_path, monkeypatch, name, failure):
     def fail(_):
-        assert (tmp_path / name).read_bytes() == b"earlier"  # so a kill at this point would be safe too
+        assert (tmp_path / name).read_bytes() == earlier  # so a kill at this point would be safe too
         raise failure
 
-    (tmp_path / name).write_bytes(b"earlier")
+    (ah.Project(direction(1)) if name.startswith("edit") else tiny_ngpt(1)).save(tmp_path / name)
+    earlier = (tmp_path / name).read_bytes()
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises((ah.AnchorHooksError, KeyboardInterrupt)):
         (ah.Project(direction()) if name.startswith("edit") else ngpt).save(tmp_path / name)
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
 
 
 def test_a_model_that_could_not_be_loaded_is_not_saved(ngpt, tmp_path):
@@ -106,9 +108,27 @@ def test_a_model_and_an_edit_never_replace_one_another(ngpt, tmp_path):
         ngpt.save(f"{tmp_path}/new/")
 
 
+@pytest.mark.parametrize("name", ["theirs.safetensors", "theirs.eqx", "theirs"])
+@pytest.mark.parametrize(
+    "contents", [safetensors.torch.save({"w": torch.ones(3)}, {"format": "pt"}), b"notes", b'{"config": {}}\n']
+)
+def test_another_programs_file_is_never_replaced(ngpt, tmp_path, name, contents):
+    (path := tmp_path / name).write_bytes(contents)
+    for ours in (ngpt, ah.Project(direction())):
+        with refused("is not a saved .* and is left as it is"):
+            ours.save(path)
+    assert path.read_bytes() == contents
+
+
+def test_an_empty_placeholder_is_replaced(ngpt, tmp_path):
+    (tmp_path / "model").touch()
+    ngpt.save(tmp_path / "model")
+    assert torch.equal(ah.load(tmp_path / "model").W_E, ngpt.W_E)
+
+
 def test_a_version_1_edit_may_repeat_a_position(tmp_path):
     ah.Project(direction()).at(positions=[1, 2]).save(path := tmp_path / "edit")
-    document, tensors = EDIT_FORMAT.unpack(path.read_bytes())
+    document, tensors = EDIT_FORMAT.read(path)
     document["steps"][0]["positions"]["terms"] = [1, 0, 1]
     path.write_bytes(EDIT_FORMAT.pack(document, tensors))
     assert ah.load_edit(path).positions.terms == (1, 0, 1)

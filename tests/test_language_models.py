@@ -119,7 +119,12 @@ def test_ablation_and_export(lm, gender, tmp_path):
         return
     ah.export(ablated, tmp_path)
     close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(cache.frame.tokens).logits, logits, 2e-3)
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path).decode(cache.frame.tokens[0]).endswith(PROMPTS[1])
+    exported, original = map(transformers.AutoTokenizer.from_pretrained, (tmp_path, lm.tokenizer.name_or_path))
+    assert exported(PROMPTS).input_ids == original(PROMPTS).input_ids
+    assert (exported.chat_template, exported.special_tokens_map) == (
+        original.chat_template,
+        original.special_tokens_map,
+    )
 
 
 def test_shaded_text_keeps_characters_that_take_several_tokens(lm, gender):

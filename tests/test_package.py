@@ -36,7 +36,5 @@ def test_the_command_reports_bad_input_in_one_line(tmp_path):
     (tmp_path / "run.eqx").write_text("hello")
     result = CliRunner().invoke(main, ["score", str(tmp_path / "run.eqx")])
     assert result.exit_code == 1
-    assert (
-        result.stderr
-        == f"Error: Can't load {tmp_path / 'run.eqx'}: it is neither an .eqx nor a safetensors checkpoint.\n"
-    )
+    assert result.stderr.startswith(f"Error: Can't load {tmp_path / 'run.eqx'}: it is truncated, padded, or not a file")
+    assert result.stderr.count("\n") == 1

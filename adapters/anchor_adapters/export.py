@@ -6,6 +6,7 @@ import shutil
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
@@ -45,16 +46,31 @@ def export(model: Model, folder: PathLike) -> None:
     if not logits_agree(plain(tokens.cpu()).logits, expected, model.W_E.dtype):
         mend = "Export a bridge without compatibility mode." if model.compatibility_mode else "It can't be exported."
         raise AnchorHooksError(f"With this bridge's weights, {type(plain).__name__} gives other logits. {mend}")
+    tokenizer = model.tokenizer and _as_published(model.tokenizer)
     staged = staging_path(target)
     try:
         plain.save_pretrained(staged)
-        if model.tokenizer is not None:
-            model.tokenizer.save_pretrained(staged)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(staged)
         os.replace(staged, target)
     except (OSError, SafetensorError) as error:
         raise AnchorHooksError(f"Can't write {target}: {error}") from error
     finally:
         shutil.rmtree(staged, ignore_errors=True)
+
+
+def _as_published(tokenizer: Any) -> Any:
+    """A bridge's tokenizer without the BOS and pad tokens that TransformerLens set, but with the user's changes."""
+    try:
+        published = transformers.AutoTokenizer.from_pretrained(tokenizer.name_or_path)
+    except (OSError, ValueError) as error:
+        raise AnchorHooksError(
+            f"TransformerLens changes a tokenizer, and the original can't be loaded: {error}"
+        ) from error
+    added = sorted(tokenizer.added_tokens_decoder.items())
+    published.add_tokens([token for index, token in added if index >= len(published)])
+    published.chat_template = tokenizer.chat_template
+    return published
 
 
 def _plain_model(bridge: Model) -> Any:

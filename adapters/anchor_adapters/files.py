@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -51,17 +52,24 @@ class Location:
     def files(self, depth: int) -> list["Location"]:
         return [Location(self.fs, path) for path in sorted(self.fs.find(self.path, maxdepth=depth))]
 
-    def head(self, size: int) -> bytes:
+    @contextmanager
+    def on_disk(self, limit: int = MAX_FILE_BYTES) -> Iterator[Path]:
+        """The file as a local path, fetched for a while if it is elsewhere. One over `limit` bytes is refused."""
         if not self.fs.isfile(self.path):
             raise AnchorHooksError("there is no such file. Check the path.")
-        with self.fs.open(self.path, "rb") as file:
-            return bytes(file.read(size))
+        if (size := self.fs.size(self.path)) > limit:
+            raise AnchorHooksError(f"it holds {size:,} bytes, and the limit is {limit:,}.")
+        if self.is_local:
+            yield Path(self.path)
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            self.fs.get_file(self.path, copy := f"{folder}/file")
+            yield Path(copy)
 
     def read(self, limit: int = MAX_FILE_BYTES) -> bytes:
-        size = self.fs.size(self.path) if self.fs.isfile(self.path) else 0
-        if size > limit:
-            raise AnchorHooksError(f"it holds {size:,} bytes, and the limit is {limit:,}.")
-        return self.head(size)
+        """The file's bytes. One over `limit` bytes is refused."""
+        with self.on_disk(limit) as path:
+            return path.read_bytes()
 
 
 @contextmanager

@@ -106,6 +106,7 @@ def _batch_size(stream: Stream, lines: int, columns: int, threads: int) -> int:
     """Equal batches that fit the cache, as many for each thread."""
     numbers = cpu.NUMBERS_IN_CACHE * (1 if stream.device.type == "cpu" else 16)
     most_tokens = min(numbers // stream.width, _LOGITS_PER_BATCH // stream.model.cfg.d_vocab)
+    most_tokens = min(most_tokens, 16 * numbers // (stream.width * len(stream.slices)))  # a deep model keeps many
     full_batches = lines / max(most_tokens // columns, 1)
     threads = min(threads, math.ceil(4 * full_batches))  # on less than a quarter of a batch, threads mostly wait
     return math.ceil(lines / (threads * math.ceil(full_batches / threads)))

@@ -81,7 +81,8 @@ def kl(position: Any = None) -> Metric:
         return Metric(lambda trace: kl_divergence(trace.clean.log_probs(at), trace.log_probs(at)), (), at, "nats")
 
     def measure(trace: Trace) -> Tensor:
-        return _line_means(kl_divergence(trace.clean.all_log_probs(), trace.all_log_probs()), trace.real)
+        by_token = map(kl_divergence, trace.clean.log_probs_in_parts(), trace.log_probs_in_parts())
+        return _line_means(torch.cat(list(by_token)), trace.real)
 
     return Metric(measure, units="nats")
 
@@ -93,7 +94,11 @@ def loss() -> Metric:
         assert trace.frame.tokens is not None
         frame = trace.frame
         following = trace.frame.tokens[frame.real].roll(-1)
-        surprise = -trace.all_log_probs().gather(1, following[:, None])[:, 0]
+        parts = []
+        for log_probs in trace.log_probs_in_parts():
+            targets, following = following.tensor_split([len(log_probs)])
+            parts.append(-log_probs.gather(1, targets[:, None])[:, 0])
+        surprise = torch.cat(parts)
         has_next = frame.real & (frame.position < frame.lengths[:, None] - 1)
         return _line_means(surprise[has_next[frame.real]], has_next)
 

@@ -1,6 +1,6 @@
 """One forward pass as a metric sees it, whether it comes from a cache or from a sweep."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from anchor_hooks.subspaces.geometry import angle, widened
 
 AnswerColumns = dict[tuple[Positions, int], Int[Tensor, " line"]]
 """Where each selector falls in a batch's lines, by the first column that was computed. Its traces share one."""
+_LOGITS_AT_ONCE = 2**24
 _EQUALS, _LAST = Positions.of("="), Positions.of(-1)
 
 
@@ -121,12 +122,11 @@ class Trace:
             self._log_probs[key] = self.logits(position).log_softmax(-1)
         return self._log_probs[key]
 
-    def all_log_probs(self) -> Float[Tensor, "real_token d_vocab"]:
-        """For every real token, line by line."""
-        if b"" not in self._log_probs:
-            logits = self.runner.logits(self.stored(-1), self.real.nonzero().unbind(1))  # type: ignore[arg-type]
-            self._log_probs[b""] = widened(logits).log_softmax(-1)
-        return self._log_probs[b""]
+    def log_probs_in_parts(self) -> Iterator[Float[Tensor, "some_tokens d_vocab"]]:
+        """For every real token, line by line, a few at a time: all at once they could take gigabytes."""
+        size = max(_LOGITS_AT_ONCE // self.stream.model.cfg.d_vocab, 1)
+        for chosen in self.real.nonzero().split(size):
+            yield widened(self.runner.logits(self.stored(-1), chosen.unbind(1))).log_softmax(-1)
 
     def writes(self) -> Float[Tensor, "line column slice"]:
         if self._writes is None:

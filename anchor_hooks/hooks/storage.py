@@ -31,8 +31,8 @@ def save_edit(edit: Edit, path: PathLike) -> None:
 def load_edit(path: PathLike) -> Edit:
     """Open an edit written by `edit.save`."""
     location = Location.of(path)
-    with reading(location):
-        document, tensors = EDIT_FORMAT.unpack(location.read())
+    with reading(location), location.on_disk() as file:
+        document, tensors = EDIT_FORMAT.read(file)
         steps = tuple(_decode(step, tensors) for step in document["steps"])
         if not steps or not all(isinstance(step, Operator) for step in steps):
             raise AnchorHooksError("it lists no operators.")

@@ -1,29 +1,18 @@
 """A study's results: its arrays, and the verdicts, tables and report that follow from them."""
 
-import json
-from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import jinja2
 import xarray as xr
 
-import anchor_hooks as ah
-from anchor_adapters.container import check_version
-from anchor_adapters.errors import brief
-from anchor_adapters.files import Location, PathLike, local_path, reading, write_atomically
+from anchor_adapters.files import Location, PathLike, reading
 from anchor_hooks.studies import decodability, gates, overview, published
 from anchor_hooks.studies.page import Chapter, Table, number
+from anchor_hooks.studies.results_folder import read_folder, write_folder
 from anchor_hooks.studies.statistics import plain
 from anchor_hooks.studies.suppression import hypotheses
-
-STUDIES = ("suppression", "probes")
-RESULTS_VERSION = 1
-MAX_RESULTS_BYTES = 2**26
-_ARRAYS = [f"{part}-{name}" for part in (*STUDIES, "placement") for name in published.CONDITIONS]
-_ABOUT = ("studies", "quick", "bundled", "runs", "skipped", "departures")
 
 
 class Study:
@@ -40,17 +29,7 @@ class Study:
         """Reopen a saved study."""
         location = Location.of(folder)
         location = Location(location.fs, location.path.removesuffix("/results.json"))
-        with reading(location / "results.json"):
-            results = json.loads((location / "results.json").read(MAX_RESULTS_BYTES))
-            check_version(results["format_version"], RESULTS_VERSION)
-            about = {key: results["about"][key] for key in _ABOUT}
-            names = _among("arrays", results["arrays"], _ARRAYS)
-            _among("studies", about["studies"], STUDIES)
-        arrays = {}
-        for name in names:
-            with reading(file := location / f"arrays/{name}.nc"):
-                arrays[name] = xr.load_dataset(file.read(), engine="scipy")
-        study = Study(arrays, about)
+        study = Study(*read_folder(location))
         with reading(location / "arrays"):
             _ = study.verdicts, study.tables  # so that arrays that lack something fail here, by name
         return study
@@ -85,15 +64,8 @@ class Study:
 
     def save(self, folder: PathLike) -> None:
         """Write report.html, results.json and arrays/*.nc. Earlier files are replaced only once all are written."""
-        results = {"format_version": RESULTS_VERSION, "about": self.about, "arrays": list(self.arrays)}
-        results |= {"verdicts": self.verdicts, "tables": self.tables}
-        files = {f"arrays/{name}.nc": bytes(each.to_netcdf(engine="scipy")) for name, each in self.arrays.items()}
-        files["results.json"] = json.dumps(results, indent=1, allow_nan=False).encode()
-        files["report.html"] = self.html.encode(errors="replace")
-        write_atomically({local_path(folder) / name: data for name, data in files.items()})
-        others = [local_path(folder) / f"arrays/{name}.nc" for name in _ARRAYS if name not in self.arrays]
-        for path in filter(Path.exists, others):  # an earlier study's, which would pass for part of this one
-            path.replace(path.with_suffix(".nc.superseded"))
+        results = {"about": self.about, "verdicts": self.verdicts, "tables": self.tables}
+        write_folder(folder, self.arrays, results, self.html)
 
     def __repr__(self) -> str:
         lines = [
@@ -123,9 +95,3 @@ class Study:
     @cached_property
     def _overview(self) -> list[Table]:
         return overview.tables(self._part("placement"), self._chapters.values())
-
-
-def _among(key: str, names: Any, known: Sequence[str]) -> list[str]:
-    if not isinstance(names, list) or not names or not all(name in known for name in names):
-        raise ah.AnchorHooksError(f"its {key} are {brief(names)}, and each must be one of {', '.join(known)}.")
-    return names

@@ -10,11 +10,12 @@ import anchor_hooks as ah
 from anchor_adapters.checkpoints.formats import Checkpoint
 from anchor_adapters.checkpoints.runs import Run, as_published
 from anchor_adapters.errors import brief
-from anchor_adapters.files import PathLike, check_writable
+from anchor_adapters.files import PathLike
 from anchor_hooks.parallel import backend_named, job_count, run_jobs
 from anchor_hooks.studies import arms
 from anchor_hooks.studies.published import ANCHORED, CONDITIONS, CONTROL
-from anchor_hooks.studies.report import STUDIES, Study
+from anchor_hooks.studies.report import Study
+from anchor_hooks.studies.results_folder import STUDIES, check_out_folder
 from anchor_hooks.studies.scoring import Scorer
 
 
@@ -37,7 +38,7 @@ def run_study(
         raise ah.AnchorHooksError(f"There is no study {brief(which)}. Choose {' or '.join(STUDIES)}, or leave it out.")
     studies = STUDIES if which is None else (which,)
     if out is not None:
-        check_writable(out)
+        check_out_folder(out)
     chosen, skipped = _choose(runs, CONDITIONS if "probes" in studies else (CONTROL, ANCHORED), quick)
     checkpoints = _read(chosen)
     with backend_named(backend):

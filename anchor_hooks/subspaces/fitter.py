@@ -10,6 +10,7 @@ from torch import Tensor
 
 from anchor_adapters.errors import AnchorHooksError, brief, real_number
 from anchor_hooks.subspaces.origin import Origin
+from anchor_hooks.subspaces.scatter import Scatter
 from anchor_hooks.subspaces.subspace import Subspace, finite_array
 
 MAX_CLASSES = 4096
@@ -28,7 +29,8 @@ class Fitter:
         self.origin = origin
         self.count = 0
         self.classes: list[Any] | None = None
-        self.mean_x = self.mean_z = self.xx = self.xz = self.zz = torch.zeros(0)
+        self.mean_x = self.mean_z = self.xz = self.zz = torch.zeros(0)
+        self.scatter, self.squares = Scatter(0), torch.zeros(())
 
     def update(self, x: Any, labels: Any) -> Self:
         """Take in states `[..., d_model]` and their labels."""
@@ -40,7 +42,8 @@ class Fitter:
         rows = states.flatten(0, -2).cpu().double()
         batch.count, batch.mean_x, batch.mean_z = len(rows), rows.mean(0), z.mean(0)
         rows, z = rows - batch.mean_x, z - batch.mean_z
-        batch.xx, batch.xz, batch.zz = rows.T @ rows, rows.T @ z, z.square().sum(0)
+        batch.scatter, batch.squares = Scatter(rows.shape[1]).plus(rows), rows.norm().square()
+        batch.xz, batch.zz = rows.T @ z, z.square().sum(0)
         vars(self).update(vars(self + batch))
         return self
 
@@ -59,7 +62,8 @@ class Fitter:
         merged.origin, merged.count = a.origin or b.origin, a.count + b.count
         dx, dz, share = b.mean_x - a.mean_x, b.mean_z - a.mean_z, b.count / merged.count
         merged.mean_x, merged.mean_z = a.mean_x + share * dx, a.mean_z + share * dz
-        merged.xx = (a.xx + b.xx).addr_(dx, dx, alpha=a.count * share)
+        merged.scatter = a.scatter.plus((a.count * share) ** 0.5 * dx[None], b.scatter)
+        merged.squares = a.squares + b.squares + a.count * share * dx @ dx
         merged.xz = (a.xz + b.xz).addr_(dx, dz, alpha=a.count * share)
         merged.zz = a.zz + b.zz + a.count * share * dz * dz
         return merged
@@ -74,7 +78,9 @@ class Fitter:
 
     def ridge(self, penalty: float = 1e-2) -> Subspace:
         """The span of a centered ridge probe's weights, with `penalty` on their summed squares."""
-        gram = self.xx + real_number("penalty", penalty, 1e-12) * torch.eye(len(self.xx), dtype=torch.float64)
+        gram = self.scatter.matrix() + real_number("penalty", penalty, 1e-12) * torch.eye(
+            len(self.mean_x), dtype=torch.float64
+        )
         weights = torch.linalg.solve(gram, self._label_span().T)
         q, r = torch.linalg.qr(weights)
         return self._orthogonal((q * r.diagonal().sign()).T, "ridge")
@@ -86,7 +92,7 @@ class Fitter:
         too few states for a full-rank covariance. The fitted states lose all covariance with the labels either way.
         """
         basis = self._label_span()
-        covariance, identity = self.xx / self.count, torch.eye(len(self.xx), dtype=torch.float64)
+        covariance, identity = self.scatter.matrix() / self.count, torch.eye(len(self.mean_x), dtype=torch.float64)
         if shrinkage is None:
             shrinkage = _oas_shrinkage(covariance, self.count) if self.count <= len(identity) and len(basis) else 0.0
         covariance = covariance.lerp(covariance.diagonal().mean() * identity, real_number("shrinkage", shrinkage, 0, 1))
@@ -100,9 +106,9 @@ class Fitter:
         """An orthonormal basis for the states' covariance with the labels. Empty if the states don't vary."""
         if not self.count:
             raise AnchorHooksError("This fitter has seen no states. Call update first.")
-        spread = (self.xx.trace() / self.count).sqrt()
+        spread = (self.squares / self.count).sqrt()
         if self.count > 1 and spread <= _ROUNDING * self.mean_x.norm():
-            return self.xx[:0]
+            return self.xz.T[:0]
         varying = self.zz > self.count * (1e-12 * self.mean_z) ** 2
         if not varying.any():
             raise AnchorHooksError("Every state has the same label, so there is nothing to fit. Give both kinds.")

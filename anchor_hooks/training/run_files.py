@@ -10,7 +10,7 @@ import filelock
 from anchor_adapters.checkpoints.runs import load
 from anchor_adapters.container import Format
 from anchor_adapters.errors import AnchorHooksError
-from anchor_adapters.files import Location, PathLike, local_path, reading, write_atomically
+from anchor_adapters.files import PathLike, local_path, reading, write_atomically
 from anchor_adapters.ngpt.model import NGPT
 from anchor_hooks.training.recipe import Recipe
 from anchor_hooks.training.stepper import Stepper
@@ -61,7 +61,7 @@ class RunFiles:
         if not self.partial.exists():
             return []
         with reading(self.partial):
-            document, tensors = RESUME_FORMAT.unpack(Location.of(self.partial).read())
+            document, tensors = RESUME_FORMAT.read(self.partial)
         self._check_same(self.partial, document["identity"])
         stepper.restore(tensors)
         return document["history"]

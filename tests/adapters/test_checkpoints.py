@@ -9,7 +9,6 @@ import safetensors.torch
 import torch
 
 import anchor_hooks as ah
-from anchor_adapters.checkpoints.formats import MODEL_FORMAT
 from anchor_adapters.container import Format
 from helpers import random_tokens, refused, tiny_ngpt
 
@@ -106,7 +105,7 @@ def test_a_bad_checkpoint_is_refused_by_name(eqx, damage, message):
         (lambda data: data[:-1], "truncated"),
         (lambda data: data + b"\0", "padded"),
         (lambda data: data[:-2] + b"\1\1", "hash"),
-        (lambda data: Format("model", 2).pack(*MODEL_FORMAT.unpack(data)), "version is 2.*Upgrade"),
+        (lambda data: Format("model", 2).pack({}, {}), "version is 2.*Upgrade"),
     ],
 )
 def test_a_bad_file_of_our_own_is_refused(ngpt, tmp_path, damage, message):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import anchor_hooks as ah
 from anchor_hooks.analysis.metrics import kl_divergence
-from helpers import LAYERS, build, close, direction, randn, random_tokens, refused, shared, tiny_ngpt
+from helpers import LAYERS, build, close, direction, randn, random_tokens, refused, shared, tiny_ngpt, using_threads
 
 TOKENS, SUBSPACE = random_tokens(12, 5), direction()
 PROJECT = ah.Project(SUBSPACE)
@@ -167,13 +167,17 @@ def test_the_clean_pass_runs_only_for_a_metric_that_reads_it():
     assert counts == [1, 2, 4]
 
 
-def test_no_graph_or_earlier_batch_is_kept(model):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_no_graph_or_earlier_batch_is_kept(model, threads):
+    """Each thread has one batch in hand, with its edited and its clean trace."""
+
     def live_traces(trace):
         assert not (trace.states(-1) - trace.clean.states(-1)).requires_grad
         return np.full(2, sum(type(each) is ah.Trace for each in gc.get_objects(generation=None)))
 
     gc.collect()
-    assert ah.sweep(model, TOKENS, PROJECT, {"live": live_traces}, batch_size=2).live.max() == 2
+    with using_threads(threads):
+        assert 2 <= ah.sweep(model, TOKENS, PROJECT, {"live": live_traces}, batch_size=2).live.max() <= 2 * threads
 
 
 @pytest.mark.parametrize(

@@ -141,3 +141,29 @@ def test_leak_r2_of_raw_rgb_is_the_published_floor():
     from anchor_hooks.colors.placement import nested_ridge_r2
 
     assert nested_ridge_r2(np.array(ah.colors.RGB), ah.colors.REDNESS) == pytest.approx(0.86, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["results.json", "report.html", "arrays/probes-lam0.nc"])
+def test_a_users_own_file_in_the_folder_is_refused_before_any_work(own_runs, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text('{"mine": 1}')
+    with refused(f"{name} is not from an earlier study"):
+        ah.run_study(out=tmp_path, runs=tmp_path / "runs that are never looked for")
+    with refused("left as it is"):
+        own_runs[0].save(tmp_path)
+    assert [path.read_text() for path in tmp_path.rglob("*.*")] == ['{"mine": 1}']
+
+
+def test_a_users_own_report_beside_an_earlier_study_is_kept(own_runs, tmp_path):
+    own_runs[0].save(tmp_path)
+    (tmp_path / "report.html").write_text("<p>mine")
+    with refused("report.html is not from an earlier study"):
+        own_runs[0].save(tmp_path)
+
+
+def test_seeds_of_any_size_are_saved(tmp_path):
+    seeds = [3141592653, 2**63 - 1]
+    for seed in seeds:
+        tiny_ngpt(seed, n_layer=1).save(tmp_path / f"lam0-s{seed}.safetensors")
+    ah.run_study("probes", tmp_path / "out", runs=tmp_path, progress=False)
+    assert ah.Study.open(tmp_path / "out").arrays["probes-lam0"].seed.values.tolist() == seeds

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anchor_hooks as ah
+from anchor_hooks.subspaces import scatter
 from helpers import close, randn, refused
 
 seeds = st.integers(0, 10**6)
@@ -98,3 +101,14 @@ def test_states_that_vary_only_by_rounding_give_an_empty_subspace(fit):
 def test_bad_labels_are_refused(fit, labels, message):
     with refused(message):
         fit(data(0)[0], labels)
+
+
+@pytest.mark.parametrize("size", [1, 5, 50])
+def test_moments_that_wait_on_disk_give_the_same_fit_and_can_be_copied(size, monkeypatch):
+    monkeypatch.setattr(scatter, "_WIDEST_IN_MEMORY", 1)
+    (x, z), fitter = data(4), ah.Fitter()
+    for part in zip(x.split(size), z.split(size), strict=True):
+        earlier = copy.deepcopy(fitter)
+        fitter.update(*part)
+    close(fitter.scatter.matrix(), len(x) * covariance(x, x), 1e-9)
+    close(earlier.scatter.matrix(), (len(x) - size) * covariance(x[:-size], x[:-size]), 1e-9)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 import torch
 from dask.distributed import Client
@@ -94,6 +95,24 @@ def test_an_interrupted_run_resumes_to_the_same_weights_on_any_number_of_threads
     resumed = ah.train(RECIPE, 0, tmp_path)
     assert same_weights(resumed, finished[0])
     assert resumed.provenance == finished[0].provenance
+
+
+@pytest.mark.slow
+def test_the_workers_of_a_killed_command_end_with_it(tmp_path):
+    command = [*COMMAND, tmp_path, "--epochs", "40", "--seed", "0", "--seed", "1", "--jobs", "2"]
+    with psutil.Popen(command) as process:
+        while process.poll() is None and len(list(tmp_path.glob(".*.lock"))) < 2:
+            time.sleep(0.02)
+        workers = process.children(recursive=True)
+        process.kill()
+    _, alive = psutil.wait_procs(workers, timeout=5)
+    running = [worker for worker in alive if worker.status() != psutil.STATUS_ZOMBIE]
+    for worker in running:
+        worker.kill()
+    assert len(workers) >= 2
+    assert running == []
+    with RunFiles(tmp_path, RECIPE, 0).locked():
+        pass
 
 
 @pytest.mark.slow

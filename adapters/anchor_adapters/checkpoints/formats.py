@@ -4,15 +4,17 @@ import codecs
 import io
 import json
 import math
-import re
+import tokenize
 from dataclasses import asdict, dataclass
-from typing import Any
+from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
+from numpy.lib import format as npy
 from torch import Tensor
 
-from anchor_adapters.container import HEAD_BYTES, Format, is_safetensors, refuse_pickle, target_for
+from anchor_adapters.container import Document, Format, kind_of, target_for
 from anchor_adapters.errors import AnchorHooksError, brief
 from anchor_adapters.files import PathLike, write_atomically
 from anchor_adapters.ngpt.architecture import Architecture
@@ -21,9 +23,6 @@ from anchor_adapters.ngpt.tokenizer import Tokenizer
 MODEL_FORMAT = Format("model", version=1)
 MAX_HEADER_BYTES = 2**24
 _AUTHORS_SETTINGS = ("data", "optimizer", "scheduler", "seed")
-_NPY_HEADER = re.compile(
-    rb"\{'descr': '(?P<type>[^']*)', 'fortran_order': (?P<fortran>True|False), 'shape': \((?P<shape>[\d, ]*)\), \} *\n"
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +32,7 @@ class Checkpoint:
     architecture: Architecture
     vocabulary: tuple[str, ...]
     weights: dict[str, Tensor]
-    provenance: dict[str, Any]
+    provenance: Document
 
     def __post_init__(self) -> None:
         shapes = self.architecture.shapes()
@@ -49,25 +48,18 @@ class Checkpoint:
             )
 
 
-def check_head(head: bytes) -> None:
-    """Refuse what is plainly no checkpoint, before all of it is read."""
-    refuse_pickle(head)
-    if head.startswith(b"version https://git-lfs"):
-        raise AnchorHooksError("it is a Git LFS pointer, not the checkpoint. Run `git lfs pull`.")
-    if not is_safetensors(head) and not head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
-        raise AnchorHooksError("it is neither an .eqx nor a safetensors checkpoint." if head else "it is empty.")
-
-
-def parse_checkpoint(data: bytes) -> Checkpoint:
-    check_head(data[:HEAD_BYTES])
-    if not is_safetensors(data[:HEAD_BYTES]):
-        return _parse_eqx(data)
-    document, weights = MODEL_FORMAT.unpack(data)
+def read_checkpoint(path: Path) -> Checkpoint:
+    """The checkpoint in a file of either format, told apart by its content."""
+    if _starts_as_eqx(path):
+        with path.open("rb") as file:
+            return _read_eqx(file)
+    document, weights = MODEL_FORMAT.read(path)
     architecture = Architecture.from_header(document["config"])
     return Checkpoint(architecture, Tokenizer(document["vocabulary"]).vocabulary, weights, dict(document["provenance"]))
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
+    """Write the authors' format if `path` ends in `.eqx`, and ours otherwise."""
     if str(path).lower().endswith(".eqx"):
         data = _eqx_bytes(checkpoint)
     else:
@@ -77,7 +69,25 @@ def save_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
             "provenance": checkpoint.provenance,
         }
         data = MODEL_FORMAT.pack(document, checkpoint.weights)
-    write_atomically({target_for("model", path): data})
+    write_atomically({target_for("model", path, _kind_of_either): data})
+
+
+def _starts_as_eqx(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(512)
+    # A safetensors file opens with a length, whose first byte may happen to be a brace. JSON never holds a zero byte.
+    return head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{") and b"\0" not in head[:8]
+
+
+def _kind_of_either(path: Path) -> str | None:
+    try:
+        if not _starts_as_eqx(path):
+            return kind_of(path)
+        with path.open("rb") as file:
+            _read_eqx(file)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+    return "model"
 
 
 def _check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
@@ -87,8 +97,7 @@ def _check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -
         )
 
 
-def _parse_eqx(data: bytes) -> Checkpoint:
-    file = io.BytesIO(data)
+def _read_eqx(file: BinaryIO) -> Checkpoint:
     line = file.readline(MAX_HEADER_BYTES)
     if not line.endswith(b"\n"):
         raise AnchorHooksError(f"its header line is truncated, or longer than {MAX_HEADER_BYTES:,} bytes.")
@@ -103,31 +112,30 @@ def _parse_eqx(data: bytes) -> Checkpoint:
     architecture = Architecture.from_header(config.pop("model"))
     vocabulary = Tokenizer(config.pop("tokenizer")["vocabulary"]).vocabulary
     weights = {name: _read_record(file, name, shape) for name, shape in architecture.shapes().items()}
-    if extra := len(data) - file.tell():
+    end_of_weights = file.tell()
+    if extra := file.seek(0, io.SEEK_END) - end_of_weights:
         raise AnchorHooksError(f"it has {extra:,} trailing bytes after the weights that its header describes.")
     provenance = config | {"metrics": header.get("metrics")} | header.get("anchor_hooks", {})
     return Checkpoint(architecture, vocabulary, weights, provenance)
 
 
-def _read_record(file: io.BytesIO, name: str, shape: tuple[int, ...]) -> Tensor:
-    """One .npy record. Not np.load: that allocates whatever a record claims before it reads."""
-
-    def take(size: int) -> bytes:
-        if len(chunk := file.read(size)) < size:
-            raise AnchorHooksError(f"it is truncated: it ends inside {name}. Get a fresh copy.")
-        return chunk
-
-    magic, major = take(6), take(2)[0]
-    record = magic == b"\x93NUMPY" and _NPY_HEADER.fullmatch(
-        take(int.from_bytes(take(2 if major == 1 else 4), "little"))
-    )
-    if not record:
-        raise AnchorHooksError(f"the record for {name} is not a .npy array. Get a fresh copy, transferred as binary.")
-    _check_shape(name, tuple(map(int, re.findall(rb"\d+", record["shape"]))), shape)
-    if record["type"] not in (b"<f4", b">f4"):
-        raise AnchorHooksError(f"{name} has the type {brief(record['type'].decode())}, and .eqx weights are float32.")
-    values = np.frombuffer(take(4 * math.prod(shape)), record["type"].decode())
-    return torch.from_numpy(values.reshape(shape, order="F" if record["fortran"] == b"True" else "C").astype("f4"))
+def _read_record(file: BinaryIO, name: str, shape: tuple[int, ...]) -> Tensor:
+    """One .npy record. Its header is checked first, since NumPy allocates whatever a header claims."""
+    start = file.tell()
+    try:
+        major, _ = npy.read_magic(file)
+        found, _, dtype = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(file)
+    except (ValueError, SyntaxError, tokenize.TokenError, MemoryError) as error:
+        raise AnchorHooksError(
+            f"the record for {name} is truncated, or not a .npy array. Get a fresh copy, transferred as binary."
+        ) from error
+    _check_shape(name, found, shape)
+    if dtype.kind != "f" or dtype.itemsize != 4:
+        raise AnchorHooksError(f"{name} has the type {brief(dtype.str)}, and .eqx weights are float32.")
+    if file.tell() + 4 * math.prod(shape) > file.seek(0, io.SEEK_END):
+        raise AnchorHooksError(f"it is truncated: it ends inside {name}. Get a fresh copy.")
+    file.seek(start)
+    return torch.from_numpy(np.load(file).astype("f4", order="C"))
 
 
 def _eqx_bytes(checkpoint: Checkpoint) -> bytes:

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from anchor_adapters.checkpoints.formats import Checkpoint, check_head, parse_checkpoint
-from anchor_adapters.container import HEAD_BYTES, kind_of
+from anchor_adapters.checkpoints.formats import Checkpoint, read_checkpoint
+from anchor_adapters.container import kind_of
 from anchor_adapters.errors import AnchorHooksError, brief, did_you_mean, whole_number
-from anchor_adapters.files import Location, PathLike, reading
+from anchor_adapters.files import MAX_FILE_BYTES, Location, PathLike, reading
 from anchor_adapters.ngpt.model import NGPT
 
 BUNDLED = Path(__file__).parents[1] / "weights"
 PUBLISHED_UNDER = {"lam0": "ex-2.1.10", "lam0.1": "ex-2.1.6", "end90-hold30": "ex-2.1.8", "either-t100": "ex-2.1.10"}
 MAX_REF_BYTES = 2**20
-_RUN_NAME = re.compile(r"(?P<condition>.+)-s(?P<seed>\d{1,18})", re.DOTALL)
+_RUN_NAME = re.compile(r"(?P<condition>.+)-s(?P<seed>\d{1,19})", re.DOTALL)
 _REF = re.compile(r"(?P<store>.*)/refs/reports/m2/(?P<experiment>[^/]+)/checkpoints/[^/]+\.json", re.DOTALL)
 
 
@@ -42,9 +42,9 @@ class Run:
     def checkpoint(self) -> Checkpoint:
         with reading(self.location):
             if ref := _REF.fullmatch(self.location.path):
-                return parse_checkpoint(_stored_bytes(Location(self.location.fs, ref["store"]), self.location))
-            check_head(self.location.head(HEAD_BYTES))
-            return parse_checkpoint(self.location.read())
+                return _stored_checkpoint(Location(self.location.fs, ref["store"]), self.location)
+            with self.location.on_disk() as path:
+                return read_checkpoint(path)
 
     def load(self) -> NGPT:
         model = NGPT(self.checkpoint())
@@ -115,10 +115,13 @@ def _is_model(file: Location) -> bool:
     path = PurePosixPath(file.path)
     if path.suffix.lower() not in (".eqx", ".safetensors") or path.name.startswith("."):
         return False
-    return kind_of(file.head(HEAD_BYTES)) in ("model", None)
+    if file.fs.size(file.path) > MAX_FILE_BYTES:  # listed, so that loading it names the limit
+        return True
+    with file.on_disk() as local:
+        return kind_of(local) in ("model", None)
 
 
-def _stored_bytes(store: Location, ref: Location) -> bytes:
+def _stored_checkpoint(store: Location, ref: Location) -> Checkpoint:
     children = json.loads(_inside(store, ref).read(MAX_REF_BYTES))["children"]
     hashes = [child["sha256"] for child in children if child["name"] == "checkpoint.eqx"]
     if len(hashes) != 1 or not re.fullmatch(r"[0-9a-f]{64}", hashes[0]):
@@ -126,10 +129,10 @@ def _stored_bytes(store: Location, ref: Location) -> bytes:
     blob = store / f"cas/{hashes[0][:2]}/{hashes[0]}"
     if not blob.fs.isfile(blob.path):
         raise AnchorHooksError(f"the store lacks its contents, {blob}. Fetch that file too.")
-    data = _inside(store, blob).read()
-    if hashlib.sha256(data).hexdigest() != hashes[0]:
-        raise AnchorHooksError(f"{blob} doesn't match its sha256 hash. Fetch it again.")
-    return data
+    with _inside(store, blob).on_disk() as path:
+        if hashlib.sha256(path.read_bytes()).hexdigest() != hashes[0]:
+            raise AnchorHooksError(f"{blob} doesn't match its sha256 hash. Fetch it again.")
+        return read_checkpoint(path)
 
 
 def _inside(store: Location, file: Location) -> Location:
