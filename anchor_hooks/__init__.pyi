@@ -6,6 +6,7 @@ from .models import AnchorHooksError as AnchorHooksError
 from .models import Architecture as Architecture
 from .models import find_runs as find_runs
 from .models import load as load
+from .models import adapt as adapt
 
 # Subspaces
 from .subspaces.subspace import Subspace as Subspace
@@ -15,21 +16,22 @@ from .analysis.fitting import fit as fit
 from .analysis.fitting import fit_contrast as fit_contrast
 
 # Edits and losses
-from .hooks.edit import Edit as Edit
-from .hooks.operators import Apply as Apply
-from .hooks.operators import Lobe as Lobe
-from .hooks.operators import Project as Project
-from .hooks.operators import Repel as Repel
-from .hooks.operators import Steer as Steer
-from .hooks.patch import Patch as Patch
-from .hooks.positions import Token as Token
-from .hooks.storage import load_edit as load_edit
-from .hooks.ablation import ablate as ablate
-from .hooks.ablation import ablation_hooks as ablation_hooks
+from .edits.edit import Edit as Edit
+from .edits.operators import Apply as Apply
+from .edits.operators import Lobe as Lobe
+from .edits.operators import Project as Project
+from .edits.operators import Repel as Repel
+from .edits.operators import Steer as Steer
+from .edits.patch import Patch as Patch
+from .models import Token as Token
+from .models import Positions as Positions
+from .edits.edit import load_edit as load_edit
+from .edits.ablation import ablate as ablate
+from .edits.ablation import ablation_hooks as ablation_hooks
 from .models import export as export
-from .hooks.losses import Anchor as Anchor
-from .hooks.losses import AntiSubspace as AntiSubspace
-from .hooks.recording import record as record
+from .edits.losses import Anchor as Anchor
+from .edits.losses import AntiSubspace as AntiSubspace
+from .edits.attaching import record as record
 
 # Analysis
 from .analysis.caching import cache_stream as cache_stream
@@ -48,18 +50,31 @@ from .analysis.maps import writes as writes
 from .analysis.probes import probe_map as probe_map
 from .analysis import metrics as metrics
 from .analysis.metrics import Metric as Metric
-from .analysis.trace import Trace as Trace
+from .models import Trace as Trace
 from .analysis.sweeps import Grid as Grid
 from .analysis.sweeps import sweep as sweep
 from . import plot as plot
 
+# For your own operator, selector or model family
+from .edits.edit import Operator as Operator
+from .edits.operators import SubspaceOperator as SubspaceOperator
+from .edits.plan import Site as Site
+from .models import Selector as Selector
+from .models import Frame as Frame
+from .models import Adapter as Adapter
+from .models import Point as Point
+from .models import Tap as Tap
+from .models import Tokenization as Tokenization
+from .models import Watcher as Watcher
+from .models import Writer as Writer
+
 # The color task, training and the studies
 from . import colors as colors
-from .training.recipe import Concept as Concept
-from .training.recipe import Recipe as Recipe
-from .training.trainer import history as history
-from .training.trainer import train as train
-from .training.trainer import train_many as train_many
-from .studies.scoring import score as score
-from .studies.report import Study as Study
-from .studies.study import run_study as run_study
+from .colors.training.recipe import Concept as Concept
+from .colors.training.recipe import Recipe as Recipe
+from .colors.training.trainer import history as history
+from .colors.training.trainer import train as train
+from .colors.training.trainer import train_many as train_many
+from .colors.studies.scoring import score as score
+from .colors.studies.report import Study as Study
+from .colors.studies.study import run_study as run_study

@@ -62,7 +62,7 @@ def score(source: str, seed: int | None, condition: str | None, as_json: bool, p
 
     FILE is an .eqx or .safetensors file, a folder, a store, or a bundled condition.
     """
-    from anchor_hooks.studies import scorecard
+    from anchor_hooks.colors.studies import scorecard
 
     scores = ah.score(ah.load(source, seed, condition=condition).float(), posthoc=posthoc, probes=probes)
     click.echo(json.dumps(scorecard.as_json(scores), allow_nan=False) if as_json else scorecard.as_text(scores))

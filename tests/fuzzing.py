@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import anchor_hooks as ah
-from anchor_adapters.checkpoints.formats import MODEL_FORMAT
-from anchor_hooks.hooks.storage import EDIT_FORMAT
+from anchor_adapters.ngpt.formats import MODEL_FORMAT
+from anchor_hooks.edits.edit import EDIT_FORMAT
 
 DATA = Path(__file__).parent / "data"
 TOKENS = [[1, 2, 3], [3, 2, 1]]

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 import anchor_hooks as ah
 from anchor_hooks.cli import main
-from anchor_hooks.studies.arms import anchored_arms
-from anchor_hooks.training.batches import Batch
-from anchor_hooks.training.stepper import Stepper
+from anchor_hooks.colors.studies.arms import anchored_arms
+from anchor_hooks.colors.training.batches import Batch
+from anchor_hooks.colors.training.stepper import Stepper
 from helpers import close
 
 RED = ah.Subspace.axis(0, 64)
@@ -19,7 +19,7 @@ RUNS = ["either-t100-s0", "lam0-s0"]
 
 
 def stream(recording, arriving=False):
-    return torch.stack([recording.states(index, arriving) for index in recording.stream.slices])
+    return torch.stack([recording.states(index, arriving) for index in recording.adapter.slices])
 
 
 @pytest.mark.parametrize("name", ["untied", "learned-step", "line-mask"])

@@ -1,1 +1,1 @@
-"""Models, their files, and what differs between TransformerLens model classes. Nothing here edits a stream."""
+"""The core: what a model is (`Adapter`), a batch (`Frame`), a hook (`Scope`) and a pass (`Trace`). And model files."""

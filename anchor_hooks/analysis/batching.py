@@ -1,112 +1,188 @@
 """Running an input through a model a batch at a time, under any number of edits."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from anchor_adapters import cpu
+from anchor_adapters.attachments import surely
+from anchor_adapters.base import Adapter
 from anchor_adapters.errors import AnchorHooksError, whole_number
 from anchor_adapters.frame import Frame
-from anchor_adapters.runners import PackedRunner, Runner, has_hooks
-from anchor_adapters.stream import Stream
-from anchor_hooks.analysis.trace import AnswerColumns, Trace
-from anchor_hooks.hooks.plan import Plan
-from anchor_hooks.hooks.positions import Mask
+from anchor_adapters.packing import ByPoint, Packing
+from anchor_adapters.points import STREAM, Point
+from anchor_adapters.positions import Positions
+from anchor_adapters.running import passes_on_only_the_stream, run_to
+from anchor_adapters.scope import Editor, open_editors
+from anchor_adapters.trace import Trace
+from anchor_hooks.edits.plan import Plan
 
 _LOGITS_PER_BATCH = 2**27
+_MOST_BATCHES_AS_ONE = 16
 Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the batches of one input share.
+
+    Attributes:
+        adapter: The model.
+        points: The points whose states are wanted.
+        read: The columns that are looked at.
+        enclosing: The edits of any `applied` block around the call, which count in the clean pass too.
+        is_hooked: Whether those, or hooks that aren't ours, are on the model. They may depend on anything, so every
+            pass then runs whole.
+    """
+
+    adapter: Adapter
+    points: Collection[Point]
+    read: range
+    enclosing: tuple[Editor, ...]
+    is_hooked: bool
+
+    @staticmethod
+    def of(adapter: Adapter, frame: Frame, points: Collection[Point], read: range | None = None) -> "Job":
+        """The job of keeping `points` for `frame`, of which only the columns `read` are looked at."""
+        enclosing = open_editors(adapter)
+        for editor in enclosing:
+            editor.check(frame)
+        # Elsewhere a state may depend on later tokens, through bidirectional attention or a length-scaled rotation.
+        read = read if read and adapter.is_causal else range(frame.real.shape[1])
+        return Job(adapter, points, read, enclosing, bool(enclosing) or adapter.has_others_hooks())
+
+    def can_pack(self, frame: Frame) -> bool:
+        """Whether the lines of `frame` can run in the model's own faster layout, which shows only the stream."""
+        only_stream = all(point.name == STREAM for point in self.points)
+        return only_stream and not self.is_hooked and self.adapter.can_pack(frame)
 
 
 class Batch:
     """Some lines and their clean pass, which is run when something first needs it."""
 
-    def __init__(self, stream: Stream, frame: Frame, read: range, hooked: bool) -> None:
-        self.stream, self.frame, self.read, self.hooked = stream, frame, read, hooked
-        # Hooks that aren't ours may depend on anything, so with them every pass runs whole.
-        self.columns = frame.real.shape[1] if hooked else min(read.stop, int(frame.real.any(0).nonzero()[-1]) + 1)
-        self._plain, self._packed = Runner(stream, frame, self.columns), None
-        if not hooked and PackedRunner.suits(stream, frame, self.columns):
-            self._packed = PackedRunner(stream, frame, self.columns, min(read.start, self.columns - 1))
-        self._clean: dict[Runner, Trace] = {}
-        self._answer_columns: AnswerColumns = {}
+    def __init__(self, job: Job, frame: Frame) -> None:
+        self.job, self.adapter = job, job.adapter
+        longest = int(frame.real.any(0).nonzero()[-1]) + 1
+        self.frame = frame if job.is_hooked else replace(frame, stop=min(job.read.stop, longest))
+        first_read = min(job.read.start, self.frame.shape[1] - 1)
+        self._packing = self.adapter.packing(self.frame, first_read) if job.can_pack(self.frame) else None
+        self._clean: dict[Packing | None, Trace] = {}
+        self._columns: dict[Positions, Tensor] = {}
 
-    def clean(self, runner: Runner | None = None) -> Trace:
-        runner = runner or self._packed or self._plain
-        if runner not in self._clean:
-            with torch.no_grad(), self.stream.evaluating():  # a metric may ask for it in any mode
-                arriving, leaving = runner.run(lambda _, states: states)
-            self._clean[runner] = Trace(runner, arriving, leaving, columns=self._answer_columns)
-        return self._clean[runner]
+    def clean(self) -> Trace:
+        """The pass without any edit but the enclosing ones."""
+        return self._clean_in(self._packing)
 
-    def edited(self, plan: Plan, alone: bool = False) -> Trace:
-        """Unless it is the batch's only pass, it starts from the clean stream at the first edited slice."""
-        if plan.stream.model is not self.stream.model:
-            return self._on_other_model(plan.stream)
+    def edited(self, plan: Plan, is_only_pass: bool = False) -> Trace:
+        """The pass under `plan`. Unless it `is_only_pass`, it starts from the clean stream at the first edited slice."""
+        if plan.adapter.model is not self.adapter.model:
+            return self._on_other_model(plan.adapter)
         masks = plan.masks(self.frame)
-        runner = self._runner_for(masks) if plan.tokenwise else self._plain
-        edit = plan.for_pass(self.frame, [mask if mask is None else runner.arrange(mask) for mask in masks])
+        packing = self._packing if self._can_pack(plan, masks) else None
+        edit = plan.for_pass(self.frame, packing, masks)
         if not edit.actions:
-            return self.clean(runner)
-        first = min(edit.actions)
-        if first == 0 or alone or self.hooked or not self.stream.can_skip_blocks:
-            arriving, leaving = runner.run(edit.edit)
+            return self._clean_in(packing)
+        first = min(point.depth for point in edit.actions)
+        skips = first > 0 and not is_only_pass and not self.job.is_hooked
+        skips = skips and (packing is not None or passes_on_only_the_stream(self.adapter, self.frame))
+        earlier = self._clean_in(packing).leaving if skips else {}
+        start = (first, earlier[Point(STREAM, first)]) if skips else None
+        editors = (*self.job.enclosing, plan)
+        if packing is None:
+            arriving, leaving = run_to(self.adapter, self.frame, self.job.points, editors, start)
         else:
-            clean = self.clean(runner)
-            arriving, leaving = runner.run(edit.edit, (first, clean.leaving[first]))
-            arriving, leaving = clean.arriving | arriving, clean.leaving | leaving
-        return Trace(runner, arriving, leaving, partial(self.clean, runner), edit, self._answer_columns)
+            arriving, leaving = packing.run(edit, start)
+        trace = self._trace(earlier | arriving, earlier | leaving, editors, packing)
+        trace.make_clean = partial(self._clean_in, packing)
+        return trace
 
-    def _runner_for(self, masks: list[Mask | None]) -> Runner:
-        packed = self._packed
-        return packed if packed and all(mask is None or packed.can_arrange(mask) for mask in masks) else self._plain
+    def _clean_in(self, packing: Packing | None) -> Trace:
+        if packing not in self._clean:
+            with torch.no_grad():  # a metric may ask for it in any mode
+                if packing is None:
+                    states = run_to(self.adapter, self.frame, self.job.points, self.job.enclosing)
+                else:
+                    states = packing.run(lambda _, states: states)
+            self._clean[packing] = self._trace(*states, self.job.enclosing, packing)
+        return self._clean[packing]
 
-    def _on_other_model(self, stream: Stream) -> Trace:
-        if self.hooked:
+    def _trace(self, arriving: ByPoint, leaving: ByPoint, editors: Sequence[Editor], packing: Packing | None) -> Trace:
+        return Trace(self.adapter, self.frame, arriving, leaving, editors, packing, columns=self._columns)
+
+    def _can_pack(self, plan: Plan, masks: list[Tensor | None]) -> bool:
+        if self._packing is None or not plan.tokenwise or any(point.name != STREAM for point in plan.points):
+            return False
+        return all(mask is None or self._packing.can_arrange(mask) for mask in masks)
+
+    def _on_other_model(self, other: Adapter) -> Trace:
+        if self.job.is_hooked:
             raise AnchorHooksError("This model has hooks on it, which the other model in the sweep would lack.")
-        other = Batch(stream, self.frame, self.read, has_hooks(stream)).clean()
-        return Trace(other.runner, other.arriving, other.leaving, self.clean, columns=self._answer_columns)
+        points = [*other.stream, *(point for point in self.job.points if point.name != STREAM)]
+        trace = Batch(Job.of(other, self.frame, points, self.job.read), replace(self.frame, stop=None)).clean()
+        return replace(trace, make_clean=self.clean)
 
 
 def in_batches(
-    work: Callable[[Batch], Result],
-    stream: Stream,
+    job: Job,
     frame: Frame,
+    work: Callable[[Batch], Result],
+    take: Callable[[Result], None],
     batch_size: int | None = None,
-    read: range | None = None,
-    tokenwise: bool = True,
-) -> Iterator[Result]:
-    """`work` of each batch, in order. The nGPT's batches run side by side, if the edits are `tokenwise`.
+    plans: Sequence[Plan] = (),
+) -> None:
+    """Call `take` with the `work` of each batch, in order. Packed batches run side by side, if the `plans` allow.
 
-    `read` is the columns that `work` looks at. By default a batch is as many lines as keep a slice's states in cache.
+    By default a batch is as many lines as keep a slice's states in the processor's cache.
     """
-    # In other models a state may depend on later tokens, through bidirectional attention or a length-scaled rotation.
-    read = read if read and stream.on_sphere else range(frame.real.shape[1])
-    lines, columns, hooked = len(frame.real), read.stop, has_hooks(stream)
-    side_by_side = stream.device.type == "cpu" and tokenwise and not hooked and not torch.is_autocast_enabled("cpu")
-    threads = cpu.thread_count() if side_by_side and PackedRunner.suits(stream, frame, columns) else 1
-    size = _batch_size(stream, lines, columns, threads) if batch_size is None else batch_size
-    starts = range(0, lines, whole_number("batch_size", size, 1))
-
-    @torch.no_grad()
-    def run(start: int) -> Result:
-        return work(Batch(stream, frame.batch(slice(start, start + size)), read, hooked))
-
+    side_by_side = job.adapter.W_E.is_cpu and not torch.is_autocast_enabled("cpu")
+    side_by_side = side_by_side and all(plan.tokenwise for plan in plans)
+    threads = cpu.thread_count() if side_by_side and job.can_pack(replace(frame, stop=job.read.stop)) else 1
+    size = _batch_size(job, len(frame.real), threads, plans) if batch_size is None else batch_size
+    starts = range(0, len(frame.real), whole_number("batch_size", size, 1))
     at_once = 1 if threads == 1 else 4 * threads  # few enough that waiting results take little memory
-    for first in range(0, len(starts), at_once):
-        some = starts[first : first + at_once]
-        with stream.evaluating(), cpu.workers(min(threads, len(some))) as pool_map:
-            results = list(pool_map(run, some))
-        yield from results
+
+    def run(start: int) -> Result:
+        return work(Batch(job, frame.batch(slice(start, start + size))))
+
+    def run_all() -> None:
+        torch.set_grad_enabled(False)
+        for first in range(0, len(starts), at_once):
+            some = starts[first : first + at_once]
+            with cpu.workers(min(threads, len(some))) as pool_map:
+                results = list(pool_map(run, some))
+            while results:
+                take(results.pop(0))
+
+    surely(run_all, then=partial(_restore_modes, torch.is_grad_enabled(), torch.get_num_threads()))
 
 
-def _batch_size(stream: Stream, lines: int, columns: int, threads: int) -> int:
+def _restore_modes(grad: bool, threads: int) -> None:
+    torch.set_grad_enabled(grad)
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+
+
+def _batch_size(job: Job, lines: int, threads: int, plans: Sequence[Plan]) -> int:
     """Equal batches that fit the cache, as many for each thread."""
-    numbers = cpu.NUMBERS_IN_CACHE * (1 if stream.device.type == "cpu" else 16)
-    most_tokens = min(numbers // stream.width, _LOGITS_PER_BATCH // stream.model.cfg.d_vocab)
-    most_tokens = min(most_tokens, 16 * numbers // (stream.width * len(stream.slices)))  # a deep model keeps many
-    full_batches = lines / max(most_tokens // columns, 1)
+    adapter = job.adapter
+    numbers = cpu.NUMBERS_IN_CACHE * (1 if adapter.W_E.is_cpu else 16)
+    most_tokens = min(
+        numbers // adapter.width,
+        16 * numbers // (adapter.width * len(job.points)),  # a deep model has many slices to keep
+        _LOGITS_PER_BATCH // adapter.tokenization.d_vocab,
+    )
+    full_batches = lines / max(most_tokens // job.read.stop, 1)
+    if any(isinstance(plan, Plan) and plan.mixes_lines for plan in (*job.enclosing, *plans)):
+        if full_batches > _MOST_BATCHES_AS_ONE:
+            raise AnchorHooksError(
+                f"An Apply sees all {lines:,} lines at once, which are too many. If it treats each line by itself, "
+                f"say so with batch_size={math.ceil(lines / full_batches)}."
+            )
+        return lines
     threads = min(threads, math.ceil(4 * full_batches))  # on less than a quarter of a batch, threads mostly wait
     return math.ceil(lines / (threads * math.ceil(full_batches / threads)))

@@ -1,16 +1,21 @@
 """What an edit promises: a projection's write has a closed form, and a site that it skips doesn't move."""
 
+from collections.abc import Sequence
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from anchor_hooks.analysis.trace import Trace
-from anchor_hooks.hooks.operators import Project
-from anchor_hooks.hooks.plan import Pass
-from anchor_hooks.subspaces.geometry import PerState, States, length, widened
+from anchor_adapters.geometry import PerState, States, length, widened
+from anchor_adapters.points import Point
+from anchor_adapters.scope import Editor
+from anchor_adapters.trace import Trace
+from anchor_hooks.edits.operators import Project
+from anchor_hooks.edits.plan import Actions, Plan
 from anchor_hooks.subspaces.subspace import Subspace
 
 CLAUSES = ("closed_form", "skipped")
+_SKIPPED, _NO_CLOSED_FORM = -1.0, -2.0
 
 
 def projection_write(states: States, subspace: Subspace, strength: float | Tensor) -> PerState:
@@ -22,21 +27,37 @@ def projection_write(states: States, subspace: Subspace, strength: float | Tenso
     return torch.where(left, write, torch.pi / 2)
 
 
-def contract_errors(trace: Trace, edit: Pass | None) -> Float[Tensor, "line clause"]:
-    """Sites where several operators meet, or whose operator has no closed form, are held to neither clause."""
+def contract_errors(trace: Trace, editors: Sequence[Editor]) -> Float[Tensor, "line clause"]:
+    """Each line's worst error in each clause, and NaN in a line whose states are not finite.
 
-    def expected(index: int) -> Tensor:
-        """The closed form, NaN where there is none, and -1 at a skipped site."""
-        states = trace.stored(index, arriving=True)
-        write = torch.full(states.shape[:-1], -1.0, device=states.device)
-        for operator, site in edit.actions.get(index, ()) if edit else ():
-            own = torch.full_like(write, torch.nan)
-            if isinstance(operator, Project) and site.subspace.is_orthogonal:
-                own = projection_write(states, site.subspace, operator.strength).where(write == -1, own).float()
-            write = own if site.selected is None else own.where(site.selected, write)
-        return write
+    Sites where several operators meet, or whose operator has no closed form, are held to neither clause.
+    """
+    actions: dict[Point, Actions] = {}
+    for plan in (editor for editor in editors if isinstance(editor, Plan)):
+        for point, listed in plan.for_pass(trace.frame, trace.packing).actions.items():
+            actions[point] = actions.get(point, []) + listed
+            trace.stored(point)  # an edit that the trace doesn't show can't be checked
 
-    promised, found = trace.per_site(expected), trace.writes().nan_to_num(torch.inf)
+    def promise(point: Point) -> Tensor:
+        return _promised_writes(trace.stored(point, arriving=True), actions.get(point, []))
+
+    names = dict.fromkeys(point.name for point in trace.leaving)
+    promised = torch.cat([trace.per_site(promise, name).flatten(2) for name in names], dim=2)
+    found = torch.cat([trace.writes(name).flatten(2) for name in names], dim=2)
     real = trace.real[..., None]
-    errors = (found - promised).abs().where(real & (promised >= 0), 0.0), found.where(real & (promised == -1), 0.0)
-    return torch.stack([error.amax((1, 2)) for error in errors], dim=1)
+    missed = (found - promised).abs().where(real & (promised >= 0), 0.0)
+    moved = found.where(real & (promised == _SKIPPED), 0.0)
+    errors = torch.stack([missed.amax((1, 2)), moved.amax((1, 2))], dim=1)
+    return errors.where(trace.is_finite()[:, None], torch.nan)
+
+
+def _promised_writes(states: Tensor, actions: Actions) -> Tensor:
+    writes = torch.full(states.shape[:-1], _SKIPPED, device=states.device)
+    for operator, site in actions:
+        head = (...,) if site.point.head is None else (slice(None), slice(None), site.point.head)
+        own = torch.full_like(writes[head], _NO_CLOSED_FORM)
+        if isinstance(operator, Project) and site.subspace.is_orthogonal:
+            formula = projection_write(states[head], site.subspace, operator.strength).float()
+            own = formula.where(writes[head] == _SKIPPED, own)
+        writes[head] = own if site.selected is None else own.where(site.selected, writes[head])
+    return writes

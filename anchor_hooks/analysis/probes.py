@@ -4,72 +4,103 @@ import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from transformer_lens import ActivationCache
 
 from anchor_adapters import cpu
+from anchor_adapters.cache_reading import trace_of
 from anchor_adapters.errors import AnchorHooksError, brief, is_whole, real_number, whole_number
-from anchor_hooks.analysis.labelling import coordinates
-from anchor_hooks.analysis.trace import Trace
-from anchor_hooks.subspaces.fitter import label_array
-from anchor_hooks.subspaces.subspace import finite_array
+from anchor_adapters.inputs import Array
+from anchor_adapters.points import Point, dims_at, point_name
+from anchor_hooks.analysis.labelling import coordinates_of
+from anchor_hooks.subspaces.labels import parse_labels
+from anchor_hooks.subspaces.moments import finite_array
 
 MAX_FOLDS = 256
 
 
 @torch.no_grad()
 def probe_map(
-    cache: Any, targets: Any, folds: Any = "strict", penalty: float = 1e-2, *, attention_mask: Any = None
+    cache: ActivationCache,
+    targets: Array | Mapping[str, Array],
+    folds: str | int | Array = "strict",
+    penalty: float = 1e-2,
+    *,
+    point: str | None = None,
+    attention_mask: Array | None = None,
 ) -> xr.Dataset:
-    """Decode per-line `targets` at each site with a centered ridge probe, in float64.
+    """Decode each line's targets at every site, with a centered ridge probe in float64.
 
-    `targets` is `[line]`, `[line, channel]` or `[line, target, channel]`: an array, a DataArray, or a dict of arrays
-    by target. `folds` is a number of interleaved folds, each line's fold label, or "strict": to score a channel at
-    a value, leave out of the fit every line where any target has that value in that channel.
+    Args:
+        cache: Any cache.
+        targets: `[line]`, `[line, channel]` or `[line, target, channel]`, as an array, a DataArray, or a dict of arrays
+            by target. A line with a target of -100 or NaN is left out.
+        folds: A number of interleaved folds, each line's fold label, or "strict": to score a channel at a value, leave
+            out of the fit every line where any target has that value in that channel.
+        penalty: The weight on a probe's summed squares.
+        point: A point inside the blocks. The result is then by layer and head in place of slice.
+        attention_mask: Which of the cache's tokens are real, if it doesn't know.
 
-    The result has `r2` by (slice, position, ...) and the out-of-fold `prediction` by (slice, position, line, ...).
+    Returns:
+        `r2` by (slice, position, ...), and the out-of-fold `prediction` by (slice, position, line, ...).
     """
-    trace, penalty = Trace.of(cache, None, attention_mask), real_number("penalty", penalty, 1e-12)
+    name, penalty = point_name(point), real_number("penalty", penalty, 1e-12)
+    trace = trace_of(cache, attention_mask, name)
     labelled = _labelled_targets(targets, len(trace.frame.real))
-    y = finite_array("targets", labelled.values).double()
+    values = parse_labels(labelled.values)
+    if not (has_targets := torch.from_numpy(values.given_over(1))).any():
+        raise AnchorHooksError("Every line has a target of NaN or -100, so there is nothing to decode.")
+    y = finite_array("targets", np.where(values.is_given, values.values, 0)).double()
     y = y.reshape(len(y), -1, 1 if labelled.dims[-1] in ("line", "target") else y.shape[-1])
-    schemes, lengths = _schemes(y, folds), trace.frame.lengths.cpu()
-    y = y.flatten(1)
+    y = y.where(has_targets[:, None, None], y[has_targets][:1])  # so that the gaps make no strict fold of their own
 
-    stream = [trace.frame.by_position(trace.leaving[index], 0.0) for index in trace.slices]
-    predictions = torch.full((len(stream), int(lengths.max()), *y.shape), torch.nan, dtype=torch.float64)
-    r2 = torch.empty_like(predictions[:, :, 0])
+    heads = range(trace.adapter.n_heads) if name == "z" else [None]
+    points = [Point(name, depth, head) for depth in trace.depths(name) for head in heads]
+    states = [trace.frame.by_position(trace.stored(each), 0.0) for each in points]
+    lengths = trace.frame.lengths.cpu().where(has_targets, 0)
+    r2, predictions = _probe_every_site(states, lengths, y.flatten(1), _schemes(y, folds), penalty)
+
+    site = (*dims_at(name), "position")
+    shape = (len(trace.depths(name)), *[len(heads)] * (name == "z"), -1)
+    coords = {key: each for key, each in coordinates_of(trace, name).items() if each[0] in (*site, "line")}
+    variables = {
+        "r2": ((*site, *labelled.dims[1:]), r2.reshape(shape + labelled.shape[1:]).numpy()),
+        "prediction": ((*site, *labelled.dims), predictions.reshape(shape + labelled.shape).numpy()),
+    }
+    return xr.Dataset(variables, coords).assign_coords(labelled.coords)
+
+
+def _probe_every_site(
+    states: list[Tensor],
+    lengths: Int[Tensor, " line"],
+    y: Float[Tensor, "line column"],
+    schemes: list["_Scheme"],
+    penalty: float,
+) -> tuple[Float[Tensor, "point position column"], Float[Tensor, "point position line column"]]:
+    """R² and the predictions. At each position, only the lines that reach it count."""
+    predictions = torch.full((len(states), states[0].shape[1], *y.shape), torch.nan, dtype=torch.float64)
+    r2 = torch.full_like(predictions[:, :, 0], torch.nan)
 
     @functools.lru_cache(maxsize=2 * cpu.MOST_WORKERS)
-    def solvers_for(length: int) -> tuple[Any, list[_Solver]]:
+    def solvers_for(length: int) -> tuple[slice | Tensor, list[_Solver]]:
         lines = slice(None) if length == lengths.min() else lengths >= length
         return lines, [_Solver(scheme.columns, scheme.fold[lines], scheme.fits[:, lines]) for scheme in schemes]
 
     def probe(site: tuple[int, int]) -> None:
         position, number = site
         lines, solvers = solvers_for(int(lengths[lengths > position].min()))
-        predictions[number, position, lines] = found = _out_of_fold(
-            stream[number][lines, position].cpu(), y[lines], solvers, penalty
-        )
+        found = _out_of_fold(states[number][lines, position].cpu(), y[lines], solvers, penalty)
+        predictions[number, position, lines] = found
         r2[number, position] = 1 - (found - y[lines]).square().sum(0) / (y[lines] - y[lines].mean(0)).square().sum(0)
 
     with cpu.workers(cpu.thread_count()) as pool_map:
-        list(pool_map(probe, itertools.product(range(predictions.shape[1]), range(len(stream)))))
-
-    coords = coordinates(trace.stream, trace.frame, trace.slices)
-    coords = {name: value for name, value in coords.items() if name != "clause"}
-    coords |= {str(name): value for name, value in labelled.coords.items()}
-    site, shape = ("slice", "position"), predictions.shape[:2]
-    variables = {
-        "r2": ((*site, *labelled.dims[1:]), r2.where(r2.isfinite(), torch.nan).reshape(shape + labelled.shape[1:])),
-        "prediction": ((*site, *labelled.dims), predictions.reshape(shape + labelled.shape)),
-    }
-    return xr.Dataset({name: (dims, values.numpy()) for name, (dims, values) in variables.items()}, coords)
+        list(pool_map(probe, itertools.product(range(int(lengths.max())), range(len(states)))))
+    return r2.where(r2.isfinite(), torch.nan), predictions
 
 
 @dataclass
@@ -124,14 +155,21 @@ def _out_of_fold(x: Tensor, y: Tensor, solvers: list[_Solver], penalty: float) -
     return predicted
 
 
-def _labelled_targets(targets: Any, lines: int) -> xr.DataArray:
-    if isinstance(targets, xr.DataArray):
-        targets = targets.reset_coords(drop=True).transpose("line", "target", ..., "channel", missing_dims="ignore")
+def _labelled_targets(given: object, lines: int) -> xr.DataArray:
+    def with_gaps_as_nan(labels: object) -> np.ndarray:
+        values, is_given = parse_labels(labels)
+        if values.dtype.kind not in "biuf":
+            raise AnchorHooksError(f"targets must be numbers, not {brief(labels)}.")
+        return values if is_given.all() else np.where(is_given, values, np.nan)
+
+    if isinstance(given, xr.DataArray):
+        targets = given.reset_coords(drop=True).transpose("line", "target", ..., "channel", missing_dims="ignore")
+    elif isinstance(given, Mapping):
+        values = np.moveaxis(np.atleast_2d(with_gaps_as_nan(list(given.values()))), 0, 1)
+        targets = xr.DataArray(values, dims=_dims(values, "target"), coords={"target": list(given)})
     else:
-        names = {"target": list(targets)} if isinstance(targets, Mapping) else {}
-        values = label_array(list(map(label_array, targets.values()))).swapaxes(0, 1) if names else label_array(targets)
-        dims = ("line", "target", "channel") if names or values.ndim > 2 else ("line", "channel")
-        targets = xr.DataArray(values, dims=dims[: values.ndim], coords=names) if 0 < values.ndim < 4 else values
+        values = with_gaps_as_nan(given)
+        targets = xr.DataArray(values, dims=_dims(values, "channel" if values.ndim == 2 else "target"))
     if not 0 < targets.ndim < 4 or len(targets) != lines or not targets.size:
         raise AnchorHooksError(
             f"targets has shape {list(targets.shape)}. For this cache it must be [{lines}], [{lines}, channel] "
@@ -140,11 +178,19 @@ def _labelled_targets(targets: Any, lines: int) -> xr.DataArray:
     return targets.rename({targets.dims[0]: "line"})
 
 
-def _schemes(y: Float[Tensor, "line target channel"], folds: Any) -> list[_Scheme]:
+def _dims(values: np.ndarray, second: str) -> tuple[str, ...] | None:
+    return ("line", second, "channel")[: values.ndim] if values.ndim < 4 else None
+
+
+def _schemes(y: Float[Tensor, "line target channel"], folds: object) -> list[_Scheme]:
     columns = torch.arange(y[0].numel()).view(y.shape[1:])
     if isinstance(folds, str) and folds == "strict":
         return [_strict(values, columns[:, channel]) for channel, values in enumerate(y.unbind(2))]
-    labels = np.arange(len(y)) % whole_number("folds", folds, 2, MAX_FOLDS) if is_whole(folds) else label_array(folds)
+    labels = (
+        np.arange(len(y)) % whole_number("folds", folds, 2, MAX_FOLDS)
+        if is_whole(folds)
+        else parse_labels(folds).values
+    )
     names, fold = np.unique(labels, return_inverse=True)
     if labels.shape != (len(y),) or not 2 <= len(names) <= MAX_FOLDS:
         raise AnchorHooksError(

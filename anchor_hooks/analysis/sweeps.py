@@ -3,107 +3,121 @@
 import itertools
 import numbers
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
 import xarray as xr
 from tqdm.auto import tqdm
 
+from anchor_adapters.adapting import adapt
+from anchor_adapters.base import Adapter, Model
 from anchor_adapters.errors import AnchorHooksError, brief
 from anchor_adapters.frame import Frame
-from anchor_adapters.stream import Model, Stream
-from anchor_hooks.analysis.batching import Batch, in_batches
-from anchor_hooks.analysis.labelling import coordinates, labelled, measured
+from anchor_adapters.inputs import Array, Lines, is_tokenizer_output
+from anchor_adapters.trace import Trace, answer_position
+from anchor_hooks.analysis.batching import Batch, Job, in_batches
+from anchor_hooks.analysis.labelling import DEPTH_DIMS, Coordinates, coordinates, labelled, measured
 from anchor_hooks.analysis.metrics import EVERYWHERE, Metric
-from anchor_hooks.analysis.trace import Trace, answer_position
-from anchor_hooks.hooks.edit import as_edit
-from anchor_hooks.hooks.plan import Plan
+from anchor_hooks.edits.attaching import points_to_keep
+from anchor_hooks.edits.edit import Edit, as_edit
+from anchor_hooks.edits.plan import Plan
+
+Arm = Edit | Model | Callable[[Model], Edit | Model | None] | None
+"""An edit, None for the clean pass, another model, or a function from the model to one of those."""
+Metrics = Mapping[str, Metric | Callable[[Trace], Array]]
+Axes = dict[str, list[Hashable]]
+Item = TypeVar("Item")
 
 
 class Grid:
     """An edit for each combination of settings, which become dimensions of a sweep's result.
 
-    `Grid(lambda depth, strength: ah.Project(sub, strength).at(depth), depth=range(5), strength=[0.5, 1])`. Give a
-    setting as a dict to label its values.
+        ah.Grid(lambda depth, strength: ah.Project(sub, strength).at(depth), depth=range(5), strength=[0.5, 1])
+
+    Args:
+        make: Takes one value of each setting by name, and returns the edit.
+        **settings: The values of each. Give them as a dict to label them.
     """
 
-    def __init__(self, make: Callable[..., Any], /, **settings: Iterable[Any]) -> None:
+    def __init__(self, make: Callable[..., Arm], /, **settings: Iterable[object]) -> None:
         options = {name: _by_label(name, each, lambda value: value) for name, each in settings.items()}
-        self.axes = {name: list(each) for name, each in options.items()}
+        self.axes: Axes = {name: list(each) for name, each in options.items()}
         combinations = itertools.product(*(each.values() for each in options.values()))
         self.edits = [make(**dict(zip(options, values, strict=True))) for values in combinations]
 
 
 def sweep(
-    models: Any,
-    tokens: Any,
-    edits: Any,
-    metrics: Mapping[str, Any],
+    models: Model | Sequence[Model] | Mapping[Hashable, Model],
+    tokens: Lines | Mapping[str, Lines],
+    edits: Arm | Grid | Sequence[Arm] | Mapping[str, Arm],
+    metrics: Metrics | Mapping[str, Metrics],
     *,
-    attention_mask: Any = None,
+    attention_mask: Array | Mapping[str, Array] | None = None,
     batch_size: int | None = None,
     progress: bool = False,
 ) -> xr.Dataset:
-    """Measure every edit on every model, in batches. Each metric becomes a variable over (model, edit, line, ...).
+    """Measure every edit on every model, in batches, with dropout off.
 
-    `models` and `edits` are dicts by label, lists, or a single one, which then has no dimension; `edits` may also be
-    a `Grid`. An edit is an Edit, None for the clean pass, or a function from the model to an Edit or to another
-    model, such as `lambda model: ah.ablate(model, subspace)`.
+    Args:
+        models: A dict by label, a list, or a single model, which then has no dimension.
+        tokens: Text, chats, ids or a tokenizer's output. For several inputs, a dict by name; an input's name then
+            replaces `line`.
+        edits: A dict by label, a list, a `Grid`, or a single one. Each is an edit, None for the clean pass, or a
+            function from the model to an edit or to another model, such as `lambda model: ah.ablate(model, sub)`.
+        metrics: A dict of `ah.metrics`, or of functions from an `ah.Trace` to `[line, ...]`. For several inputs, a
+            dict of those by the same names.
+        attention_mask: Which of the ids are real. For several inputs, a dict.
+        batch_size: How many lines to run at a time. By default, as many as is fastest.
+        progress: Whether to show a progress bar.
 
-    For several inputs, make `tokens` a dict by name, and `metrics` a dict of metrics for each. An input's name then
-    replaces `line`.
+    Returns:
+        A variable for each metric, over (model, edit, line, ...).
     """
-    axes: dict[str, list[Any]] = {}
-    if isinstance(models, Mapping | list | tuple):
-        models = _by_label("models", models, lambda model: Stream(model).model.cfg.model_name)
-        axes["model"] = list(models)
-    if isinstance(edits, Mapping | list | tuple):
-        edits = _by_label(
-            "edits", edits, lambda edit: "clean" if edit is None else getattr(edit, "__name__", repr(edit))
-        )
-        axes["edit"] = list(edits)
-    elif isinstance(edits, Grid):
+    axes: Axes = {}
+    each_model = _listed("model", models, lambda model: adapt(model).name, axes)
+    if isinstance(edits, Grid):
+        each_edit = edits.edits
         axes |= edits.axes
-    each_model = list(models.values()) if isinstance(models, dict) else [models]
-    each_edit = edits.edits if isinstance(edits, Grid) else list(edits.values()) if isinstance(edits, dict) else [edits]
+    else:
+        each_edit = _listed("edit", edits, _edit_label, axes)
 
     inputs = _inputs(tokens, metrics, attention_mask, axes, (len(each_model), len(each_edit)))
     for number, model in enumerate(each_model):
-        plans = [_plan(model, edit) for edit in each_edit]
+        adapter = adapt(model)
+        plans = [_plan(model, adapter, edit) for edit in each_edit]
         for table in inputs:
-            table.fill(number, Stream(model), plans, batch_size, progress)
-    return xr.merge([array for table in inputs for array in table.arrays(axes)], compat="no_conflicts").drop_attrs(
-        deep=False
-    )
+            table.fill(number, adapter, plans, batch_size, progress)
+    arrays = [array for table in inputs for array in table.arrays(axes)]
+    return xr.merge(arrays, compat="no_conflicts").drop_attrs(deep=False)
 
 
 class _Table:
     """One input's results, as they fill in."""
 
-    def __init__(self, name: str, tokens: Any, mask: Any, metrics: Any, shape: tuple[int, int]) -> None:
+    def __init__(self, name: str, tokens: object, mask: object, metrics: object, shape: tuple[int, int]) -> None:
         if not isinstance(metrics, Mapping) or not metrics:
             raise AnchorHooksError(f"metrics must be a dict such as {{'kl': ah.metrics.kl()}}, not {brief(metrics)}.")
         for key, metric in metrics.items():
             if not isinstance(metric, Metric) and (not callable(metric) or metric.__module__ == Metric.__module__):
                 raise AnchorHooksError(f"The metric {key!r} must be a Metric, as ah.metrics.kl() gives, or a function.")
-        self.name, self.tokens, self.mask, self.shape = name, tokens, mask, shape
+        self.name, self.shape = name, shape
+        self.tokens, self.mask = cast(Lines, tokens), cast(Array | None, mask)
         self.metrics = {
             key: each if isinstance(each, Metric) else Metric(_one_at_a_time(each)) for key, each in metrics.items()
         }
         self.values: dict[str, np.ndarray] = {}
-        self.coords: dict[str, Any] = {}
+        self.coords: Coordinates = {}
 
-    def fill(self, model: int, stream: Stream, plans: list[Plan], batch_size: int | None, progress: bool) -> None:
-        frame = stream.tokenize(self.tokens, self.mask)
+    def fill(self, model: int, adapter: Adapter, plans: list[Plan], batch_size: int | None, progress: bool) -> None:
+        frame = adapter.frame(self.tokens, self.mask)
         for plan in plans:
             plan.check(frame)
-        coords = coordinates(stream, frame, stream.slices)
-        for key in ("slice", "position"):  # models may differ in depth, and in how they tokenize
+        coords = coordinates(adapter, frame)
+        for key in (*DEPTH_DIMS, "position"):  # models may differ in size, and in how they tokenize
             coords[key] = max(coords[key], self.coords.get(key, coords[key]), key=lambda coord: len(coord[1]))
         self.coords = coords
-        tokenwise = all(plan.tokenwise for plan in plans)
 
         def measure(trace: Trace) -> dict[str, np.ndarray]:
             return {key: measured(key, metric, trace) for key, metric in self.metrics.items()}
@@ -111,15 +125,19 @@ class _Table:
         def work(batch: Batch) -> tuple[Frame, list[dict[str, np.ndarray]]]:
             return batch.frame, [measure(batch.edited(plan)) for plan in plans]
 
-        columns = self._columns_read(stream, frame) if tokenwise else None
-        with tqdm(total=len(frame.real), desc=stream.model.cfg.model_name, unit="line", disable=not progress) as bar:
-            for part, by_edit in in_batches(work, stream, frame, batch_size, columns, tokenwise):
-                for edit, by_metric in enumerate(by_edit):
-                    for key, values in by_metric.items():
-                        self._store(key, (model, edit, part.lines), values, len(frame.real))
-                bar.update(len(part.real))
+        def take(result: tuple[Frame, list[dict[str, np.ndarray]]]) -> None:
+            part, by_edit = result
+            for edit, by_metric in enumerate(by_edit):
+                for key, values in by_metric.items():
+                    self._store(key, (model, edit, part.lines), values, len(frame.real))
+            bar.update(len(part.real))
 
-    def arrays(self, axes: dict[str, list[Any]]) -> Iterable[xr.DataArray]:
+        points = points_to_keep(adapter, {str(metric.point) for metric in self.metrics.values()})
+        read = self._columns_read(frame) if all(plan.tokenwise for plan in plans) else None
+        with tqdm(total=len(frame.real), desc=adapter.name, unit="line", disable=not progress) as bar:
+            in_batches(Job.of(adapter, frame, points, read), frame, work, take, batch_size, plans)
+
+    def arrays(self, axes: Axes) -> Iterable[xr.DataArray]:
         coords = {name: coord for name, coord in self.coords.items() if coord[0] not in axes}
         coords |= {name: (name, labels) for name, labels in axes.items()}
         for key, values in self.values.items():
@@ -129,14 +147,14 @@ class _Table:
                 array = array.drop_vars("role", errors="ignore").rename(position=f"{self.name}_position")
             yield array if self.name == "line" else array.rename(line=self.name)
 
-    def _columns_read(self, stream: Stream, frame: Frame) -> range | None:
-        reads = [answer_position(stream, metric.reads) for metric in self.metrics.values()]
+    def _columns_read(self, frame: Frame) -> range | None:
+        reads = [answer_position(frame.tokenization, metric.reads) for metric in self.metrics.values()]
         if EVERYWHERE in reads or any("position" in metric.dims for metric in self.metrics.values()):
             return None
-        columns = torch.cat([positions.column(stream, frame) for positions in set(reads)])
+        columns = torch.cat([positions.column(frame) for positions in set(reads)])
         return range(int(columns.min()), int(columns.max()) + 1)
 
-    def _store(self, key: str, where: tuple[Any, ...], values: np.ndarray, lines: int) -> None:
+    def _store(self, key: str, where: tuple[int, int, slice], values: np.ndarray, lines: int) -> None:
         dims = self.metrics[key].dims
         full = [
             len(self.coords[dim][1]) if dim in self.coords else n
@@ -154,8 +172,8 @@ class _Table:
         self.values[key][(*where, *map(slice, values.shape[1:]))] = values
 
 
-def _inputs(tokens: Any, metrics: Any, mask: Any, axes: Iterable[str], shape: tuple[int, int]) -> list[_Table]:
-    if not isinstance(tokens, Mapping):
+def _inputs(tokens: object, metrics: object, mask: object, axes: Axes, shape: tuple[int, int]) -> list[_Table]:
+    if not isinstance(tokens, Mapping) or is_tokenizer_output(tokens):
         tables = [_Table("line", tokens, mask, metrics, shape)]
     elif not isinstance(metrics, Mapping) or tokens.keys() != metrics.keys() or not isinstance(mask, Mapping | None):
         raise AnchorHooksError(f"tokens has the inputs {list(tokens)}, so metrics and any masks need the same keys.")
@@ -168,18 +186,31 @@ def _inputs(tokens: Any, metrics: Any, mask: Any, axes: Iterable[str], shape: tu
     return tables
 
 
-def _one_at_a_time(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _one_at_a_time(function: Callable[[Trace], Array]) -> Callable[[Trace], Array]:
     """A plain function may keep state, so batches take turns with it."""
     turn = threading.Lock()
 
-    def measure(trace: Any) -> Any:
+    def measure(trace: Trace) -> Array:
         with turn:
             return function(trace)
 
     return measure
 
 
-def _by_label(name: str, given: Any, label: Callable[[Any], Any]) -> dict[Any, Any]:
+def _listed(dim: str, given: object, label: Callable[[Item], object], axes: Axes) -> list[Item]:
+    """The values of a dict or a list, whose labels go in `axes`; or a single value, which gets no dimension."""
+    if not isinstance(given, Mapping | list | tuple):
+        return [cast(Item, given)]
+    by_label = _by_label(f"{dim}s", given, label)
+    axes[dim] = list(by_label)
+    return list(by_label.values())
+
+
+def _edit_label(edit: Arm) -> str:
+    return "clean" if edit is None else getattr(edit, "__name__", repr(edit))
+
+
+def _by_label(name: str, given: object, label: Callable[[Item], object]) -> dict[Hashable, Item]:
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise AnchorHooksError(f"{name} must be a list or a dict of values, not {brief(given)}.")
@@ -192,8 +223,6 @@ def _by_label(name: str, given: Any, label: Callable[[Any], Any]) -> dict[Any, A
     return dict(items)
 
 
-def _plan(model: Model, edit: Any) -> Plan:
-    made = edit(model) if callable(edit) and not isinstance(edit, torch.nn.Module) else edit
-    if isinstance(made, torch.nn.Module):
-        return as_edit(None).plan(made)
-    return as_edit(made).plan(model)
+def _plan(model: Model, adapter: Adapter, arm: Arm) -> Plan:
+    made = arm(model) if callable(arm) and not isinstance(arm, Model) else arm
+    return as_edit(None).plan(made) if isinstance(made, Model) else as_edit(made).plan(adapter)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from anchor_adapters.adapting import adapt
+from anchor_adapters.base import Model
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.ngpt.tokenizer import Tokenizer
-from anchor_adapters.stream import Model, Stream
 
 
 def redness(r: Any, g: Any, b: Any) -> Any:
@@ -40,8 +41,10 @@ for _table in (LEVELS, RGB, TOKENS, REDNESS, SIMILARITY):
 
 
 def check_vocabulary(model: Model) -> None:
-    if getattr(Stream(model).model.tokenizer, "vocabulary", None) != VOCABULARY:
+    """Refuse a `model` that was not trained on these colors."""
+    adapter = adapt(model)
+    if getattr(getattr(adapter.model, "tokenizer", None), "vocabulary", None) != VOCABULARY:
         raise AnchorHooksError(
-            f"{model.cfg.model_name} was not trained on the 216-color task: its vocabulary is different. "
+            f"{adapter.name} was not trained on the 216-color task: its vocabulary is different. "
             "The hooks and analyses still take it, with its own tokens."
         )

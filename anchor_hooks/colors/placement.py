@@ -7,10 +7,10 @@ import torch
 import xarray as xr
 from jaxtyping import Float
 
-from anchor_adapters.stream import Model
+from anchor_adapters.ngpt.model import NGPT
 from anchor_hooks.colors.lines import held_out_lines
 from anchor_hooks.colors.palette import NAMES, REDNESS, SIMILARITY, TOKENS, check_vocabulary
-from anchor_hooks.hooks.recording import record
+from anchor_hooks.edits.attaching import record
 
 SHARPNESS = 8
 """Labels, and the margin's weights, go with this power of a color's redness."""
@@ -19,12 +19,12 @@ _FOLDS = 5
 
 
 @torch.no_grad()
-def op1_states(model: Model) -> Float[np.ndarray, "slice color d_model"]:
+def op1_states(model: NGPT) -> Float[np.ndarray, "slice color d_model"]:
     """Each color's state as the first token of a line."""
     check_vocabulary(model)
     with record(model) as recording:
         model(TOKENS[:, None], return_type=None)
-    return torch.stack([recording.states(index)[:, 0] for index in recording.stream.slices]).cpu().double().numpy()
+    return torch.stack([recording.states(index)[:, 0] for index in recording.adapter.slices]).cpu().double().numpy()
 
 
 def margin(alignment: Float[np.ndarray, " color"], concept: Float[np.ndarray, " color"]) -> float:
@@ -32,7 +32,7 @@ def margin(alignment: Float[np.ndarray, " color"], concept: Float[np.ndarray, " 
     return float(np.average(alignment, weights=concept**SHARPNESS) - alignment.mean())
 
 
-def placement(model: Model, axis: int = 0) -> xr.Dataset:
+def placement(model: NGPT, axis: int = 0) -> xr.Dataset:
     """Held-out accuracy, and the margin, mean alignment, grading r² and leak R² of redness on `axis`."""
     states, held_out = op1_states(model), held_out_lines()
     alignment = states[..., axis].mean(0)

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import jinja2
 import numpy as np
 import xarray as xr
 from jaxtyping import Int
 from torch import Tensor
+from transformer_lens import ActivationCache
 
-from anchor_adapters.cache_reading import CacheReader
+from anchor_adapters.cache_reading import trace_of
 from anchor_adapters.errors import AnchorHooksError
-from anchor_adapters.stream import Stream
+from anchor_adapters.tokenization import Tokenization
 from anchor_hooks.plot.canvas import other_dims, quantity, require_dims
 
 MAX_TOKENS = 50_000
@@ -29,20 +29,30 @@ _TEMPLATE = jinja2.Environment(autoescape=True).from_string(
 
 @dataclass(frozen=True)
 class ShadedText:
+    """Shows in a notebook.
+
+    Args:
+        html: The markup.
+    """
+
     html: str
 
     def _repr_html_(self) -> str:
         return self.html
 
 
-def tokens(values: xr.DataArray, cache: Any, *, limit: float | None = None) -> ShadedText:
+def tokens(values: xr.DataArray, cache: ActivationCache, *, limit: float | None = None) -> ShadedText:
     """Shade the tokens of a cache by `ah.alignment` or `ah.writes` of it, as the mean over any slices left in.
 
     Tokens that spell one character between them are shown as one, with the largest of their values.
+
+    Args:
+        values: By line and position.
+        cache: The cache that they are of.
+        limit: The value that gets the full color. By default, the largest.
     """
     require_dims(values, "position")
-    reader = CacheReader(cache)
-    frame = reader.frame
+    frame = trace_of(cache).frame
     values = values if "line" in values.dims else values.expand_dims("line")
     shades = values.mean(other_dims(values, "line", "position")).transpose("line", "position")
     if frame.tokens is None or shades.line.max() >= len(frame.real) or shades.size > MAX_TOKENS:
@@ -55,7 +65,7 @@ def tokens(values: xr.DataArray, cache: Any, *, limit: float | None = None) -> S
         lines.append(
             [
                 (text, max(found, key=abs))
-                for positions, text in _pieces(reader.stream, frame.tokens[line][frame.real[line]])
+                for positions, text in _pieces(frame.tokenization, frame.tokens[line][frame.real[line]])
                 if (found := [shown[position] for position in positions if position in shown])
             ]
         )
@@ -63,12 +73,11 @@ def tokens(values: xr.DataArray, cache: Any, *, limit: float | None = None) -> S
     return ShadedText(_TEMPLATE.render(lines=lines, limit=limit, name=quantity(values)))
 
 
-def _pieces(stream: Stream, ids: Int[Tensor, " position"]) -> Iterator[tuple[range, str]]:
+def _pieces(tokenization: Tokenization, ids: Int[Tensor, " position"]) -> Iterator[tuple[range, str]]:
     """The shortest runs of positions that decode to whole characters, with their text."""
-    words = stream.model.to_str_tokens(ids) if stream.model.tokenizer else [f"{each} " for each in ids.tolist()]
     start = 0
-    for end in range(1, len(words) + 1):
-        text = words[start] if end == start + 1 else stream.model.to_string(ids[start:end])
-        if not text.endswith("\N{REPLACEMENT CHARACTER}") or end in (start + _MOST_JOINED, len(words)):
-            yield range(start, end), text.replace("\n", "↵\n") + " " * (stream.on_sphere and text != "\n")
+    for end in range(1, len(ids) + 1):
+        text = tokenization.decode(ids[start:end].tolist())
+        if not text.endswith("\N{REPLACEMENT CHARACTER}") or end in (start + _MOST_JOINED, len(ids)):
+            yield range(start, end), text.replace("\n", "↵\n")
             start = end

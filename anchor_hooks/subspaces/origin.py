@@ -4,15 +4,18 @@ from dataclasses import dataclass
 
 import torch
 
+from anchor_adapters.base import Adapter
 from anchor_adapters.errors import AnchorHooksError, real_number
-from anchor_adapters.stream import Model
+from anchor_adapters.io.values import Storable
 
 # Casting, ablating or fine-tuning a model keeps its embedding far above this; another seed is near 0.
 _SAME_EMBEDDING = 0.7
 
 
 @dataclass(frozen=True)
-class Origin:
+class Origin(Storable):
+    """Enough of a model to know it again."""
+
     name: str
     depth: int
     centered: bool
@@ -25,16 +28,19 @@ class Origin:
             real_number("A fingerprint", value)
 
     @staticmethod
-    def of(model: Model) -> "Origin":
-        embedding = model.W_E.detach()
+    def of(adapter: Adapter) -> "Origin":
+        """The origin of whatever is fitted on the model of `adapter`."""
+        embedding = adapter.W_E.detach()
         rows = embedding[torch.linspace(0, len(embedding) - 1, 16).long()].cpu().double()
         means = rows.mean(1, keepdim=True)
         sample = torch.nn.functional.normalize(rows - means, dim=1)[:, :: max(rows.shape[1] // 16, 1)]
         centered = bool(means.norm() * rows.shape[1] < 0.02 * rows.norm())
-        name = getattr(model.cfg, "model_name", None) or type(model).__name__
-        return Origin(str(name), model.cfg.n_layers, centered, tuple(sample.flatten().tolist()))
+        return Origin(adapter.name, len(adapter.blocks), centered, tuple(sample.flatten().tolist()))
 
     def check(self, here: "Origin", centering_matters: bool) -> None:
+        """Refuse the model `here` if it is another, or if its stream is centered otherwise and `centering_matters`."""
+        if self == here:
+            return
         mend = "Fit it again on this model, or use subspace.portable() if you mean to transfer it."
         ours, theirs = (torch.tensor(list(each.fingerprint), dtype=torch.float64) for each in (self, here))
         if (

@@ -2,29 +2,44 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from anchor_adapters.errors import AnchorHooksError, whole_number
-from anchor_adapters.inputs import as_tensor
-from anchor_adapters.stream import Stream
-from anchor_hooks.subspaces.geometry import PerState, States, length, widened
+from anchor_adapters.geometry import PerState, States, length, product, widened
+from anchor_adapters.inputs import Array, as_tensor
+from anchor_adapters.io.values import Storable
+from anchor_adapters.points import STREAM, point_name
+from anchor_hooks.subspaces.moments import Moments, finite_array
 from anchor_hooks.subspaces.origin import Origin
-
-if TYPE_CHECKING:
-    from anchor_hooks.subspaces.fitter import Fitter
 
 MAX_WIDTH = 2**20
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Subspace:
-    """`basis` is what an edit removes and `dual` is how much it reads: the coefficients are `(h - mean) @ dual.T`.
+class Parts(NamedTuple):
+    """A subspace's tensors."""
 
-    The rows of `basis` are orthonormal. The subspace is *orthogonal* when `dual` is `basis` and `mean` is zero.
+    basis: Tensor
+    dual: Tensor
+    mean: Tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Subspace(Storable):
+    """Where a concept lives. A state's coefficients are `(h - mean) @ dual.T`.
+
+    It is *orthogonal* when `dual` is `basis` and `mean` is zero. It follows the device and dtype of the states.
+
+    Args:
+        basis: Orthonormal rows: what an edit removes.
+        dual: Rows that read how much of each there is.
+        mean: The state whose coefficients are zero.
+        label: What it is called.
+        origin: The model that it was fitted on. It then refuses any other.
+        point: The name of the point where it was fitted.
     """
 
     basis: Float[Tensor, "rank d_model"]
@@ -32,11 +47,13 @@ class Subspace:
     mean: Float[Tensor, " d_model"]
     label: str = "custom"
     origin: Origin | None = None
-    _casts: dict[Any, tuple[Tensor, ...]] = field(default_factory=dict, init=False)
+    point: str = STREAM
+    _casts: dict[tuple[torch.device, torch.dtype], Parts] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         for name in ("basis", "dual", "mean"):
             object.__setattr__(self, name, finite_array(name, getattr(self, name)).clone())
+        object.__setattr__(self, "point", point_name(self.point))
         if not isinstance(self.label, str) or not isinstance(self.origin, Origin | None):
             raise AnchorHooksError("A subspace's label must be text, and its origin must come from ah.fit.")
         if self.basis.ndim != 2 or self.dual.shape != self.basis.shape or self.mean.shape != self.basis.shape[1:]:
@@ -47,8 +64,13 @@ class Subspace:
             raise AnchorHooksError("The rows of basis must be orthonormal. Subspace.from_vectors makes them so.")
 
     @classmethod
-    def axis(cls, index: Any, d_model: int) -> "Subspace":
-        """One coordinate axis, or the span of several."""
+    def axis(cls, index: Array, d_model: int) -> "Subspace":
+        """One coordinate axis, or the span of several.
+
+        Args:
+            index: The coordinate, or a list of them.
+            d_model: The width of the states.
+        """
         whole_number("d_model", d_model, 1, MAX_WIDTH)
         indices = as_tensor("The axis", index).reshape(-1).tolist()
         axes = torch.tensor([whole_number("The axis", i, 0, d_model - 1) for i in indices], dtype=torch.long)
@@ -56,8 +78,13 @@ class Subspace:
         return replace(cls.from_vectors(vectors), label=f"axis {', '.join(map(str, indices))}")
 
     @classmethod
-    def from_vectors(cls, vectors: Any, mean: Any = None) -> "Subspace":
-        """The span of one vector or of several rows. Projecting about a `mean` is mean ablation."""
+    def from_vectors(cls, vectors: Array, mean: Array | None = None) -> "Subspace":
+        """The span of one vector or of several.
+
+        Args:
+            vectors: One vector, or rows `[rank, d_model]`.
+            mean: A state to project about, which makes projection a mean ablation.
+        """
         given = torch.atleast_2d(finite_array("The direction", vectors))
         if given.ndim != 2 or not given.numel():
             raise AnchorHooksError(f"Give one vector or rows [rank, d_model], not an array {list(given.shape)}.")
@@ -66,108 +93,135 @@ class Subspace:
         if len(given) > given.shape[1]:
             raise AnchorHooksError(f"Vectors go in rows, [rank, d_model], so {list(given.shape)} needs transposing.")
         basis = _orthonormal(given.cpu().double()).to(given)
-        return cls(basis, basis, torch.zeros_like(basis[0]) if mean is None else mean, "vectors")
+        return cls(basis, basis, torch.zeros_like(basis[0]) if mean is None else as_tensor("mean", mean), "vectors")
 
     @classmethod
     def random(cls, d_model: int, rank: int = 1, seed: int = 0) -> "Subspace":
-        """A control that was not chosen to mean anything."""
+        """A control that was not chosen to mean anything.
+
+        Args:
+            d_model: The width of the states.
+            rank: How many directions it has.
+            seed: What they are drawn from.
+        """
         shape = whole_number("rank", rank, 1, whole_number("d_model", d_model, 1, MAX_WIDTH)), d_model
         return replace(
             cls.from_vectors(torch.randn(shape, generator=torch.Generator().manual_seed(seed))), label="random"
         )
 
-    @staticmethod
-    def diff_in_means(x: Any, labels: Any) -> "Subspace":
-        """From the mean state of the False class to that of the True class. See `Fitter` for more classes."""
-        return _fitter(x, labels).diff_in_means()
+    @classmethod
+    def diff_in_means(cls, x: Array, labels: Array) -> "Subspace":
+        """From the mean state of the False class to that of the True class. With more classes, their means' span.
 
-    @staticmethod
-    def ridge(x: Any, z: Any, penalty: float = 1e-2) -> "Subspace":
-        """The weights of a ridge probe for `z`."""
-        return _fitter(x, z).ridge(penalty)
+        Args:
+            x: States, `[..., d_model]`.
+            labels: The class of each.
+        """
+        return cls(*Moments().update(x, labels).fit_diff_in_means())
 
-    @staticmethod
-    def leace(x: Any, z: Any, shrinkage: float | None = None) -> "Subspace":
-        """The oblique subspace whose projection leaves `z` linearly unreadable, with the least change (LEACE)."""
-        return _fitter(x, z).leace(shrinkage)
+    @classmethod
+    def ridge(cls, x: Array, z: Array, penalty: float = 1e-2) -> "Subspace":
+        """The weights of a centered ridge probe.
+
+        Args:
+            x: States, `[..., d_model]`.
+            z: What the probe reads from each.
+            penalty: The weight on its summed squares.
+        """
+        return cls(*Moments().update(x, z).fit_ridge(penalty))
+
+    @classmethod
+    def leace(cls, x: Array, z: Array, shrinkage: float | None = None, *, jitter: float | None = None) -> "Subspace":
+        """The oblique subspace whose projection leaves `z` linearly unreadable, with the least change (LEACE).
+
+        Args:
+            x: States, `[..., d_model]`.
+            z: The label of each.
+            shrinkage: As for `Fitter.leace`.
+            jitter: As for `Fitter.leace`.
+        """
+        return cls(*Moments().update(x, z).fit_leace(shrinkage, jitter))
 
     @property
     def rank(self) -> int:
+        """How many directions it has."""
         return self.basis.shape[0]
 
     @property
     def d_model(self) -> int:
+        """The width of the states that it is for."""
         return self.basis.shape[1]
 
     @cached_property
     def has_mean(self) -> bool:
+        """Whether its mean is not zero, or may come not to be."""
         return bool(self.mean.any()) or self.mean.requires_grad
 
     @cached_property
     def is_orthogonal(self) -> bool:
+        """Whether projecting it out is an orthogonal projection through the origin."""
         return not self.has_mean and torch.equal(self.basis, self.dual.to(self.basis))
 
     def portable(self) -> "Subspace":
         """The same subspace, no longer tied to the model that it was fitted on."""
         return replace(self, origin=None)
 
-    def like(self, states: Tensor) -> tuple[Tensor, ...]:
+    def like(self, states: Tensor) -> Parts:
         """`basis`, `dual` and `mean` on the device and in the dtype of `states`."""
         key = states.device, states.dtype
         if key in self._casts:
             return self._casts[key]
-        self._check_width(states.shape[-1])
+        self.check_width(states.shape[-1])
         with torch.inference_mode(False):  # a cast made during generation must still serve a later backward pass
-            cast = tuple(part.to(states) for part in (self.basis, self.dual, self.mean))
+            cast = Parts(self.basis.to(states), self.dual.to(states), self.mean.to(states))
         if not any(part.requires_grad for part in cast):
             self._casts[key] = cast
         return cast
 
     def coefficients(self, states: States) -> Float[Tensor, "*sites rank"]:
+        """How much of each direction there is in `states`."""
         states = widened(states)
         _, dual, mean = self.like(states)
-        return torch.nn.functional.linear(states - mean if self.has_mean else states, dual)
+        return product(states - mean if self.has_mean else states, dual.T)
 
     def add(self, states: States, coefficients: Float[Tensor, "*sites rank"], scale: float | Tensor = 1.0) -> States:
-        """`states + scale * coefficients @ basis`."""
-        basis = self.like(states)[0]
+        """`states` plus `scale` times `coefficients` of the basis."""
+        basis = self.like(states).basis
         if isinstance(scale, Tensor):
             coefficients, scale = coefficients * scale, 1.0
         if self.rank == 1:
             return states.addcmul(coefficients, basis[0], value=scale)
-        return states.add(coefficients @ basis, alpha=scale)
+        return states.add(product(coefficients, basis), alpha=scale)
 
     def alignment(self, states: States) -> PerState:
-        """The cosine to the direction, or for a higher rank the unsigned cosine to the span."""
+        """The cosine of `states` to the direction, or for a higher rank the unsigned cosine to the span."""
         states = widened(states)
-        inside = states @ self.like(states)[0].T
+        inside = product(states, self.like(states).basis.T)
         return ((inside[..., 0] if self.rank == 1 else length(inside)) / length(states)).clamp(-1, 1)
 
-    def check_against(self, stream: Stream, reads_cosine: bool = True) -> None:
-        """Refuse a model in which this subspace doesn't mean what it did where it was fitted."""
-        self._check_width(stream.width)
-        if self.origin is not None:
-            # Centering takes the all-ones part out of each state. A subspace with none acts the same either way.
-            ones_part = torch.cat([self.basis, self.dual / length(self.dual)[:, None]]).sum(1) / self.d_model**0.5
-            self.origin.check(Origin.of(stream.model), reads_cosine or bool((ones_part.abs() > 1e-4).any()))
+    def check_origin(self, here: Origin, reads_cosine: bool = True) -> None:
+        """Refuse a model in which this subspace doesn't mean what it did where it was fitted.
 
-    def _check_width(self, width: int) -> None:
+        Args:
+            here: That model.
+            reads_cosine: Whether the use depends on the states' lengths.
+        """
+        if self.origin is None or self.origin == here:
+            return
+        # Centering takes the all-ones part out of each state. A subspace with none acts the same either way.
+        ones_part = torch.cat([self.basis, self.dual / length(self.dual)[:, None]]).sum(1) / self.d_model**0.5
+        self.origin.check(here, centering_matters=reads_cosine or bool((ones_part.abs() > 1e-4).any()))
+
+    def check_width(self, width: int, place: str = "the stream") -> None:
+        """Refuse a `place` of another `width`."""
         if width != self.d_model:
             raise AnchorHooksError(
-                f"The subspace has width {self.d_model}, but the stream has width {width}. "
-                f"Build it with d_model={width}."
+                f"The subspace has width {self.d_model}, but {place} has width {width}. Build it with d_model={width}."
             )
 
     def __repr__(self) -> str:
         fitted_on = f", fitted on {self.origin.name}" if self.origin else ""
         return f"Subspace({self.label}, rank {self.rank} of {self.d_model}{fitted_on})"
-
-
-def finite_array(name: str, value: Any) -> Tensor:
-    array = as_tensor(name, value)
-    if array.is_complex() or not widened(array).isfinite().all():
-        raise AnchorHooksError(f"{name} holds NaN, infinite or complex values. Leave those rows out.")
-    return widened(array)
 
 
 def _orthonormal(vectors: Float[Tensor, "rows d_model"]) -> Float[Tensor, "rank d_model"]:
@@ -179,9 +233,3 @@ def _orthonormal(vectors: Float[Tensor, "rows d_model"]) -> Float[Tensor, "rank 
         if rest.norm() > 1e-6:
             basis = torch.cat([basis, rest[None] / rest.norm()])
     return basis
-
-
-def _fitter(x: Any, labels: Any) -> "Fitter":
-    from anchor_hooks.subspaces.fitter import Fitter  # it builds Subspaces, so it imports this module
-
-    return Fitter().update(x, labels)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import anchor_hooks as ah
-from anchor_hooks.studies.arms import anchored_arms
+from anchor_hooks.colors.studies.arms import anchored_arms
 
 SIZES = ["one line", "probe set", "10 × probe set", "2 × wide and deep", "random lines"]
 SCRATCH = tempfile.TemporaryDirectory()

@@ -21,7 +21,7 @@ import torch
 from cases import SCRATCH, SIZES, Case
 
 import anchor_hooks as ah
-from anchor_hooks.training.stepper import Stepper
+from anchor_hooks.colors.training.stepper import Stepper
 
 ROUNDS = 5
 FORK = multiprocessing.get_context("fork")

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import anchor_hooks as ah
-from anchor_adapters.container import Format
+from anchor_adapters.io.container import Format
 from helpers import random_tokens, refused, tiny_ngpt
 
 TOKENS = random_tokens(2, 9)

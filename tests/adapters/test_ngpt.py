@@ -44,7 +44,7 @@ def test_ids_may_be_lists_or_arrays(ngpt, convert):
         ([[1, 999]], "token id 999"),
         ([-1], "token id -1"),
         (torch.ones(1, 3), "integer token ids"),
-        (["cf00", 3], "rectangular array"),
+        (["cf00", 3], "In line 1: 3 is neither text nor a chat"),
         (None, "rectangular array"),
         ([4] * 65, "65 tokens"),
     ],

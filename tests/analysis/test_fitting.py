@@ -16,14 +16,15 @@ def test_a_streamed_fit_equals_one_on_the_real_tokens_of_a_cache(model):
     _, cache = ah.run_with_cache(model, TOKENS, attention_mask=MASK)
     expected = ah.Subspace.leace(cache["resid_post", 1][MASK == 1], LABELS[:, None].expand(-1, 5)[MASK == 1])
     halves = [
-        ah.fit(model, TOKENS[s], LABELS[s], attention_mask=MASK[s], batch_size=4) for s in (slice(9), slice(9, 30))
+        ah.fit(model, TOKENS[s], LABELS[s], attention_mask=MASK[s], batch_size=4, include_bos=True)
+        for s in (slice(9), slice(9, 30))
     ]
     close(projector((halves[0] + halves[1]).leace()[2]), projector(expected), 1e-4)
 
 
 def test_token_labels_and_contrasts_point_toward_the_positive_side(model):
     states = ah.cache_stream(model, TOKENS)["resid_post", 0]
-    by_token = ah.fit(model, TOKENS, token_labels=TOKENS > 99, slices=1).diff_in_means()
+    by_token = ah.fit(model, TOKENS, token_labels=TOKENS > 99, slices=1, include_bos=True).diff_in_means()
     contrast = ah.fit_contrast(model, TOKENS[:10], TOKENS[10:], slices=1).diff_in_means()
     for fitted, high, low in (
         (by_token, states[TOKENS > 99], states[TOKENS <= 99]),
@@ -69,9 +70,11 @@ def test_bad_labels_are_named(ngpt, options, message):
 
 def test_lines_of_different_lengths_take_a_list_of_labels_each(model):
     lines = [[5, 6, 7], [8, 9]]
-    ragged, padded = (ah.fit(model, lines, token_labels=[[0, 1, -100], last]) for last in ([1, 0], [1, 0, 7]))
+    ragged, padded = (
+        ah.fit(model, lines, token_labels=[[0, 1, -100], last], include_bos=True) for last in ([1, 0], [1, 0, 7])
+    )
     assert (ragged[1].count, ragged[1].classes) == (4, [0, 1])
     close(ragged[1].xz, padded[1].xz)
-    assert ah.fit(model, [[5, 6, 7]], token_labels=[[0, 1]], attention_mask=[[0, 1, 1]])[1].count == 2
+    assert ah.fit(model, [[5, 6, 7]], token_labels=[[0, 1]], attention_mask=[[0, 1, 1]], include_bos=True)[1].count == 2
     with refused(r"lines of \[3, 1\] labels"):
         ah.fit(model, lines, token_labels=[[0, 1, 1], [1]])

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from anchor_hooks.studies import decodability, gates
-from anchor_hooks.studies.published import CONDITIONS
-from anchor_hooks.studies.statistics import noise_floor, seed_agreement
+from anchor_hooks.colors.studies import decodability, gates
+from anchor_hooks.colors.studies.published import CONDITIONS
+from anchor_hooks.colors.studies.statistics import noise_floor, seed_agreement
 
 
 @pytest.mark.parametrize(

@@ -110,5 +110,5 @@ def test_moments_that_wait_on_disk_give_the_same_fit_and_can_be_copied(size, mon
     for part in zip(x.split(size), z.split(size), strict=True):
         earlier = copy.deepcopy(fitter)
         fitter.update(*part)
-    close(fitter.scatter.matrix(), len(x) * covariance(x, x), 1e-9)
-    close(earlier.scatter.matrix(), (len(x) - size) * covariance(x[:-size], x[:-size]), 1e-9)
+    close(fitter.xx.matrix(), len(x) * covariance(x, x), 1e-9)
+    close(earlier.xx.matrix(), (len(x) - size) * covariance(x[:-size], x[:-size]), 1e-9)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import anchor_hooks as ah
-from anchor_hooks.subspaces.geometry import angle
+from anchor_adapters.geometry import angle
 from helpers import close, randn, refused
 
 

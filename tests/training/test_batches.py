@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import anchor_hooks as ah
-from anchor_hooks.training.batches import corpus, sample_batch
+from anchor_hooks.colors.training.batches import corpus, sample_batch
 from helpers import refused
 
 

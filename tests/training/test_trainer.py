@@ -10,9 +10,9 @@ import torch
 from dask.distributed import Client
 
 import anchor_hooks as ah
-from anchor_hooks.training.batches import sample_batch
-from anchor_hooks.training.run_files import RunFiles
-from anchor_hooks.training.stepper import Stepper
+from anchor_hooks.colors.training.batches import sample_batch
+from anchor_hooks.colors.training.run_files import RunFiles
+from anchor_hooks.colors.training.stepper import Stepper
 from helpers import close, refused
 
 RECIPE = ah.Recipe.published("either-t100").replace(epochs=2)
@@ -119,7 +119,7 @@ def test_the_workers_of_a_killed_command_end_with_it(tmp_path):
 def test_a_dask_cluster_gives_the_same_weights(finished):
     with Client(n_workers=2, threads_per_worker=1, dashboard_address=None) as client:
         models = ah.train_many([(RECIPE, 0), (RECIPE, 1)], backend="dask")
-        assert all(client.run(lambda: "anchor_hooks.training.trainer" in sys.modules).values())
+        assert all(client.run(lambda: "anchor_hooks.colors.training.trainer" in sys.modules).values())
     assert same_weights(models["either-t100-s0"], finished[0])
     assert not same_weights(*models.values())
 

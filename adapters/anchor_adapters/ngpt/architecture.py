@@ -1,11 +1,10 @@
 """The sizes and options that define an nGPT, under the names that the authors' checkpoints use."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
 
 from anchor_adapters.errors import AnchorHooksError, brief, real_number, whole_number
+from anchor_adapters.io.container import Document
 
 MAX_PARAMETERS = 2**29
 MAX_LAYERS = 1024
@@ -14,7 +13,21 @@ MAX_SIZE = 2**20
 
 @dataclass(frozen=True)
 class Architecture:
-    """The defaults are the studies' size."""
+    """The shape of an nGPT. The defaults are the studies' size.
+
+    Args:
+        vocab_size: How many ids it has.
+        block_size: The most tokens in a line.
+        n_embd: The stream's width.
+        n_head: How many attention heads a layer has.
+        n_head_dim: The width of each, which must be even.
+        n_ff: The MLP's width.
+        n_layer: How many blocks it has.
+        residual_alpha_exp: Each sublayer moves the stream by the share `n_layer ** -residual_alpha_exp`.
+        learnable_alpha: Whether that share has a learned factor.
+        tie_embeddings: Whether the readout is the embedding.
+        line_mask_token: A token that ends a line, past which attention doesn't look back.
+    """
 
     vocab_size: int = 256
     block_size: int = 64
@@ -44,7 +57,8 @@ class Architecture:
             raise AnchorHooksError(f"these sizes make {count:,} parameters, and the limit is {MAX_PARAMETERS:,}.")
 
     @classmethod
-    def from_header(cls, header: Mapping[str, Any]) -> "Architecture":
+    def from_header(cls, header: Document) -> "Architecture":
+        """The architecture that a file's `header` describes. An unknown key is refused."""
         if unknown := sorted(header.keys() - {field.name for field in fields(cls)}):
             raise AnchorHooksError(
                 f"its model config has the unknown key {brief(unknown[0])}, which could change the forward pass. "
@@ -56,6 +70,7 @@ class Architecture:
 
     @property
     def step_size(self) -> float:
+        """The share by which a sublayer moves the stream."""
         return float(self.n_layer**-self.residual_alpha_exp)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -1,21 +1,20 @@
 """HookedTransformer's `generate`."""
 
-from typing import Any
-
 import torch
+from torch import Tensor
 from tqdm.auto import trange
 from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
 from transformer_lens.utilities import sample_logits
 
 from anchor_adapters.errors import AnchorHooksError, brief, whole_number
-from anchor_adapters.inputs import is_text
-from anchor_adapters.stream import Stream
+from anchor_adapters.inputs import Array, Lines, is_text, token_ids
+from anchor_adapters.ngpt.text import TextMethods
 
 
 @torch.no_grad()
 def generate(
-    self: Any,
-    input: Any,
+    self: TextMethods,
+    input: Lines,
     max_new_tokens: int = 10,
     stop_at_eos: bool = True,
     eos_token_id: int | list[int] | None = None,
@@ -29,20 +28,23 @@ def generate(
     padding_side: str | None = None,
     return_type: str = "input",
     verbose: bool = False,
-    attention_mask: Any = None,
-) -> Any:
-    """Continue each prompt. The vocabulary has no end token, so lines stop early only at a given `eos_token_id`."""
+    attention_mask: Array | None = None,
+) -> Tensor | str | list[str]:
+    """Continue each prompt, with HookedTransformer's arguments.
+
+    The vocabulary has no end token, so lines stop early only at a given `eos_token_id`.
+    """
     if return_type not in ("input", "str", "tokens"):
         raise AnchorHooksError(f"return_type must be 'input', 'str' or 'tokens', not {brief(return_type)}.")
     tokens, real = self.tokens_and_mask(
         input, prepend_bos, padding_side or ("left" if is_text(input) else None), attention_mask
     )
     if attention_mask is None:
-        real = real & Stream(self).unpadded_part(tokens)
+        real = real & self.tokenization.real_tokens(tokens)
     whole_number("max_new_tokens", max_new_tokens, 0, self.cfg.n_ctx - int(real.sum(1).max()) + 1)
     stops = tokens.new_empty(0)
     if stop_at_eos and eos_token_id is not None:
-        stops = Stream(self).token_ids("eos_token_id", eos_token_id).to(tokens.device)
+        stops = token_ids("eos_token_id", eos_token_id, self.cfg.d_vocab).to(tokens.device)
     cache = TransformerLensKeyValueCache.init_cache(self.cfg, tokens.device, len(tokens)) if use_past_kv_cache else None
     finished = torch.zeros_like(real[:, 0])
     done = 0

@@ -3,15 +3,16 @@
 import functools
 from dataclasses import fields
 from importlib.metadata import version
-from typing import Any
 
 import transformer_lens
 from transformer_lens.config import TransformerLensConfig
 
 from anchor_adapters.errors import AnchorHooksError
+from anchor_adapters.ngpt.formats import Checkpoint
+from anchor_adapters.ngpt.network import Config, Network
 
 
-def as_hooked_transformer(self: Any) -> Any:
+def as_hooked_transformer(self: Network) -> Network:
     """A copy of this model that is a `HookedTransformer`, and runs the same blocks. TransformerLens 3 only."""
     if "HookedTransformer" not in vars(transformer_lens):
         raise AnchorHooksError(
@@ -26,15 +27,14 @@ def as_hooked_transformer(self: Any) -> Any:
 @functools.cache
 def _subclass(ngpt: type) -> type:
     class HookedNGPT(ngpt, transformer_lens.HookedTransformer):
-        def __init__(self, checkpoint: Any) -> None:
+        def __init__(self, checkpoint: Checkpoint) -> None:
             ngpt.__init__(self, checkpoint)  # type: ignore[misc]
-            own: Any = self.cfg  # type: ignore[has-type]
+            own: Config = self.cfg  # type: ignore[has-type]
             config_class = transformer_lens.HookedTransformerConfig
             shared = {f.name for f in fields(config_class)} & {f.name for f in fields(TransformerLensConfig)}
             self.cfg = config_class(**{name: getattr(own, name) for name in shared}, model_name=own.model_name)
-            self.cfg.stream_on_sphere = True
 
-        def process_weights_(self, *_: Any, **__: Any) -> None:
+        def process_weights_(self, *_: object, **__: object) -> None:
             raise AnchorHooksError("The nGPT has no LayerNorm or biases to fold, and centering would change it.")
 
     return HookedNGPT

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
+from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from torch.autograd import forward_ad
@@ -39,8 +40,8 @@ class Hooked(Context):
     def tap(self, point: HookPoint, x: Tensor) -> Tensor:
         if not self.shows(point):
             return x
-        shown = point(x.movedim((-1, -2), (0, 1)).clone(memory_format=torch.contiguous_format))
-        return shown.movedim((0, 1), (-1, -2)).contiguous()
+        by_token = rearrange(x, "... column line -> line column ...").clone(memory_format=torch.contiguous_format)
+        return rearrange(point(by_token), "line column ... -> ... column line").contiguous()
 
     def through(self, block: Block, h: States) -> States:
         """If nothing looks inside the block, many lines go through it a few at a time."""
@@ -56,18 +57,19 @@ class Hooked(Context):
         return torch.cat(states, -1)
 
     def attend(self, attention: Attention, q: Heads, k: Heads, v: Heads) -> Heads:
-        q, k, v = (x.permute(3, 0, 2, 1) for x in (q, *self._after_past(k, v)))
+        q, k, v = (rearrange(x, "head d column line -> line head column d") for x in (q, *self._after_past(k, v)))
         scores = attention.hook_attn_scores((q @ k.mT).masked_fill(self.hidden, -torch.inf))
         pattern = scores.softmax(-1)
         if self.shows(attention.hook_pattern):
             pattern = attention.hook_pattern(pattern.clone())  # autograd needs the softmax's own output unedited
-        return (pattern @ v).permute(1, 3, 2, 0).contiguous()
+        return rearrange(pattern @ v, "line head column d -> head d column line").contiguous()
 
     def _after_past(self, k: Heads, v: Heads) -> tuple[Heads, Heads]:
         if self.past is None:
             return k, v
-        k, v = self.past.append(k.permute(3, 2, 0, 1), v.permute(3, 2, 0, 1))
-        return k.permute(2, 3, 1, 0), v.permute(2, 3, 1, 0)
+        joined = self.past.append(*(rearrange(x, "head d column line -> line column head d") for x in (k, v)))
+        k, v = (rearrange(x, "line column head d -> head d column line") for x in joined)
+        return k, v
 
     def _part(self, lines: slice) -> "_Unwatched":
         past = self.past

@@ -7,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 
+from anchor_adapters import cpu
 from anchor_adapters.ngpt.block import Context, Heads, States
 
 _MOST_KEYS = 32
@@ -14,10 +15,14 @@ _MOST_KEYS = 32
 
 class Inference(Context):
     def linear(self, weight: Float[Tensor, "rows columns"], x: States) -> States:
-        return _onednn(weight, x, "none") if _onednn_takes(x) else super().linear(weight, x)
+        return cpu.onednn_product(weight, x, "none") if cpu.can_use_onednn(x) else super().linear(weight, x)
 
     def linear_then_gelu(self, weight: Float[Tensor, "rows columns"], x: States, between: HookPoint) -> States:
-        return _onednn(weight, x, "gelu") if _onednn_takes(x) else super().linear_then_gelu(weight, x, between)
+        return (
+            cpu.onednn_product(weight, x, "gelu")
+            if cpu.can_use_onednn(x)
+            else super().linear_then_gelu(weight, x, between)
+        )
 
     def spare(self, x: Tensor) -> Tensor:
         return x
@@ -44,14 +49,3 @@ def attend_by_key(q: Heads, keys: Sequence[Heads], values: Sequence[Heads], out:
 
 def _from(x: Heads, column: int) -> Heads:
     return x[:, :, column:] if column else x
-
-
-def _onednn_takes(x: States) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-
-
-def _onednn(weight: Float[Tensor, "rows columns"], x: States, then: str) -> States:
-    """The same float32 product, with the exact GELU fused in. On AMD processors it runs at twice the speed of MKL's."""
-    if x.ndim > 2:
-        return _onednn(weight, x.flatten(1), then).unflatten(1, x.shape[1:])
-    return torch.ops.mkldnn._linear_pointwise.default(weight, x.T, None, then, [], "none")

@@ -1,1 +1,0 @@
-"""Reading and writing nGPT checkpoints."""

@@ -1,0 +1,45 @@
+"""Lengths and angles between states, in at least float32."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+States = Float[Tensor, "*sites d_model"]
+PerState = Float[Tensor, "*sites"]
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in at least float32."""
+    return x.float() if x.element_size() < 4 or not x.is_floating_point() else x
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` in the precision that they have, which autocast would halve."""
+    if a.device.type == "meta" or not torch.is_autocast_enabled(a.device.type):
+        return a @ b
+    with torch.autocast(a.device.type, enabled=False):
+        return a @ b
+
+
+def dot(a: States, b: States) -> PerState:
+    """The inner product of each pair of states."""
+    return (a * b).sum(-1)
+
+
+def length(x: States) -> PerState:
+    """Never quite zero, so that dividing by it and its gradient stay finite."""
+    # One pass with no temporary. But it is ten times slower features-first, and its curvature at 0 is not finite.
+    if x.stride(-1) == 1 and not x.requires_grad:
+        return torch.linalg.vector_norm(x, dim=-1).clamp_min(1e-12)
+    return dot(x, x).clamp_min(1e-24).sqrt()
+
+
+def angle(a: States, b: States) -> PerState:
+    """In radians, and exactly 0 between equal states. A state that has vanished is a right angle from any other."""
+    a, b = widened(a), widened(b)
+    along, squared = dot(a, b), dot(a, a)
+    across = b.addcmul(a, (along / squared.clamp_min(1e-30))[..., None], value=-1)
+    across_squared = dot(across, across)
+    # atan2, because arccos can't resolve angles below 4.5e-4 in float32.
+    radians = torch.atan2((across_squared * squared).sqrt(), along)
+    return radians.masked_fill((squared == 0) != ((across_squared == 0) & (along == 0)), torch.pi / 2)

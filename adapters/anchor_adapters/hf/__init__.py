@@ -1,0 +1,1 @@
+"""Plain `transformers` causal language models, with or without PEFT."""

@@ -1,0 +1,1 @@
+"""TransformerLens models: bridges, and HookedTransformer on version 3."""

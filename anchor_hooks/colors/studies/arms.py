@@ -1,0 +1,61 @@
+"""The interventions of the suppression study."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+import anchor_hooks as ah
+
+STRENGTHS = {"gamma-0.25": 0.25, "gamma-0.5": 0.5, "gamma-0.75": 0.75, "primary": 1.0}
+ARMS = ("primary", "operands", "embedding", "last", "lobe", "ablate")
+FITS = ("diff-in-means", "probe", "leace")
+PUBLISHED_JITTER = 1e-6
+SITES = {"operands": ["op1", "op2"], "decode": ["="]}
+
+
+def red_axis(model: ah.NGPT) -> ah.Subspace:
+    return ah.Subspace.axis(0, d_model=model.cfg.d_model)
+
+
+def anchored_arms(red: ah.Subspace) -> dict[str, Any]:
+    primary = ah.Project(red)
+    return {
+        "primary": primary,
+        "operands": primary.at(positions=SITES["operands"]),
+        "embedding": primary.at(slices=0),
+        "last": primary.at(slices=-1),
+        "lobe": ah.Lobe(red, threshold=0.5),
+        "ablate": lambda model: ah.ablate(model, red),
+    } | {name: ah.Project(red, strength) for name, strength in STRENGTHS.items() if name != "primary"}
+
+
+def fitted_tiers(red: ah.Subspace, stream: list[torch.Tensor], lines: ah.colors.Lines) -> dict[str, ah.Edit]:
+    """Directions searched for after training, in each slice's clean states `[line, position, d_model]`."""
+    one_per_color = np.unique(lines.op1, return_index=True)[1]
+    on_op1 = [_fits(states[one_per_color, 0], ah.colors.REDNESS) for states in stream]
+    edits: dict[str, ah.Edit] = {f"{fit}@op1-fit": ah.Project([each[fit] for each in on_op1]) for fit in FITS}
+
+    reddest_so_far = {0: ah.colors.REDNESS[lines.op1], 2: lines.dose, 3: lines.dose}
+    for site, columns in (("operands", [0, 2]), ("decode", [3])):
+        labels = np.stack([reddest_so_far[column] for column in columns], axis=1)
+        matched = [{"axis": red} | _fits(states[:, columns], labels) for states in stream]
+        for fit in ("axis", *FITS):
+            for index, subspaces in enumerate(matched):
+                edits[f"{fit}@{site}:{index}"] = ah.Project(subspaces[fit]).at(index, SITES[site])
+    return edits
+
+
+def depth_grid(red: ah.Subspace, slices: range) -> ah.Grid:
+    spans = {"up to": lambda index: slices[: index + 1], "from": lambda index: slices[index:]}
+    return ah.Grid(lambda span, slice: ah.Project(red).at(span(slice)), span=spans, slice=slices)
+
+
+def site_grid(red: ah.Subspace, slices: range) -> ah.Grid:
+    return ah.Grid(lambda slice, position: ah.Project(red).at(slice, position), slice=slices, position=range(6))
+
+
+def _fits(states: torch.Tensor, redness: np.ndarray) -> dict[str, ah.Subspace]:
+    graded = ah.Fitter().update(states, redness)
+    contrast = ah.Subspace.diff_in_means(states, redness >= ah.colors.RED_DOSE)
+    return dict(zip(FITS, (contrast, graded.ridge(), graded.leace(jitter=PUBLISHED_JITTER)), strict=True))

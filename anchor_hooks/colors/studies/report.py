@@ -1,0 +1,97 @@
+"""A study's results: its arrays, and the verdicts, tables and report that follow from them."""
+
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import jinja2
+import xarray as xr
+
+from anchor_adapters.io.files import Location, PathLike, reading
+from anchor_hooks.colors.studies import decodability, gates, overview, published
+from anchor_hooks.colors.studies.page import Chapter, Table, number
+from anchor_hooks.colors.studies.results_folder import read_folder, write_folder
+from anchor_hooks.colors.studies.statistics import plain
+from anchor_hooks.colors.studies.suppression import hypotheses
+
+
+class Study:
+    """What `ah.run_study` gives. It renders as the report in a notebook.
+
+    `arrays` holds a Dataset over seeds for each `<part>-<condition>`, and all else is computed from those.
+    """
+
+    def __init__(self, arrays: dict[str, xr.Dataset], about: dict[str, Any]) -> None:
+        self.arrays, self.about = arrays, about
+
+    @staticmethod
+    def open(folder: PathLike) -> "Study":
+        """Reopen a saved study."""
+        location = Location.of(folder)
+        location = Location(location.fs, location.path.removesuffix("/results.json"))
+        study = Study(*read_folder(location))
+        with reading(location / "arrays"):
+            _ = study.verdicts, study.tables  # so that arrays that lack something fail here, by name
+        return study
+
+    @cached_property
+    def verdicts(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """By study and hypothesis: the `verdict`, its deciding `figure`, `reason` and `gate`, and the published one."""
+        return {
+            study: {
+                name: asdict(verdict)
+                | dict(zip(("question", "gate"), gates.HYPOTHESES[study][name], strict=True))
+                | {"figure": plain(verdict.figure), "published": published.VERDICTS[study][name]}
+                for name, verdict in chapter.verdicts.items()
+            }
+            for study, chapter in self._chapters.items()
+        }
+
+    @cached_property
+    def tables(self) -> dict[str, list[dict[str, Any]]]:
+        """Every table in the report, as rows."""
+        items = [item for chapter in self._chapters.values() for section in chapter.sections for item in section.items]
+        return {table.key: table.as_json() for table in (*self._overview, *items) if isinstance(table, Table)}
+
+    @cached_property
+    def html(self) -> str:
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+        )
+        environment.filters |= {"number": number, "kind": lambda value: type(value).__name__}
+        context = {"chapters": self._chapters, "verdicts": self.verdicts, "overview": self._overview}
+        return environment.get_template("report.html.j2").render(about=self.about, **context)
+
+    def save(self, folder: PathLike) -> None:
+        """Write report.html, results.json and arrays/*.nc. Earlier files are replaced only once all are written."""
+        results = {"about": self.about, "verdicts": self.verdicts, "tables": self.tables}
+        write_folder(folder, self.arrays, results, self.html)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{study:<12}{name}  {each['verdict']:<13}{each['question']} {each['reason']}"
+            for study, verdicts in self.verdicts.items()
+            for name, each in verdicts.items()
+        ]
+        caveat = "Quick run: one seed of each condition, so a verdict may differ from the full study's."
+        return "\n".join([caveat] * self.about["quick"] + lines)
+
+    def _repr_html_(self) -> str:
+        frame = '<iframe srcdoc="{{ page }}" title="Report" style="width:100%;height:80vh;border:0"></iframe>'
+        return jinja2.Template(frame, autoescape=True).render(page=self.html)
+
+    def _part(self, part: str) -> dict[str, xr.Dataset]:
+        return {name: self.arrays[key] for name in published.CONDITIONS if (key := f"{part}-{name}") in self.arrays}
+
+    @cached_property
+    def _chapters(self) -> dict[str, Chapter]:
+        scores, chapters = self._part("suppression"), {}
+        if "suppression" in self.about["studies"]:
+            chapters["suppression"] = hypotheses.chapter(scores.get(published.ANCHORED), scores.get(published.CONTROL))
+        if "probes" in self.about["studies"]:
+            chapters["probes"] = decodability.chapter(self._part("probes"))
+        return chapters
+
+    @cached_property
+    def _overview(self) -> list[Table]:
+        return overview.tables(self._part("placement"), self._chapters.values())

@@ -1,0 +1,112 @@
+"""Measuring one checkpoint on the probe set."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+import anchor_hooks as ah
+from anchor_hooks.colors.studies import arms
+
+LINES = ah.colors.probe_lines()
+GROUPS = {"all": np.ones(len(LINES), bool), "red": LINES.red, "nonred": LINES.nonred}
+TARGETS = {"op1": 0, "op2": 2, "ans": 4}
+"""What the probes decode, each with the position of its own token."""
+
+
+def score(model: ah.NGPT, *, posthoc: bool = False, probes: bool = False) -> xr.Dataset:
+    """The clean pass and the nine anchored arms on the probe set, line by line.
+
+    `posthoc` adds both tiers of fitted directions, and `probes` the probe map, as `strict_r2`.
+    """
+    run = Scorer(model)
+    scores = run.interventions(arms.anchored_arms(run.red) | (run.fitted_tiers() if posthoc else {}))
+    return scores.assign(strict_r2=run.probes().r2) if probes else scores
+
+
+def by_group(values: xr.DataArray) -> xr.DataArray:
+    """Means over all, red and non-red lines."""
+    return mean_over(values, "group", GROUPS)
+
+
+def mean_over(values: xr.DataArray, dim: str, subsets: Mapping[Any, np.ndarray]) -> xr.DataArray:
+    """The mean over each of several sets of lines, given as masks."""
+    masks = np.stack(list(subsets.values()))
+    weights = xr.DataArray(masks / masks.sum(1, keepdims=True), {dim: list(subsets)}, (dim, "line"))
+    return xr.dot(values, weights, dim="line", optimize=True).rename(values.name)
+
+
+class Scorer:
+    def __init__(self, model: ah.NGPT) -> None:
+        ah.colors.check_vocabulary(model)
+        self.model, self.red = model, arms.red_axis(model)
+        self.slices = range(model.cfg.n_layers + 1)
+        self.clean = ah.cache_stream(model, LINES.tokens)
+
+    @cached_property
+    def alignment(self) -> xr.DataArray:
+        return ah.alignment(self.clean, self.red)
+
+    def fitted_tiers(self) -> dict[str, ah.Edit]:
+        stream = [self.clean["resid_pre", 0], *(self.clean["resid_post", layer] for layer in self.slices[:-1])]
+        return arms.fitted_tiers(self.red, stream, LINES)
+
+    def interventions(self, edits: Mapping[str, Any]) -> xr.Dataset:
+        is_syntax = torch.from_numpy(~np.isin(np.arange(self.model.cfg.d_vocab), ah.colors.TOKENS))
+        metrics = {
+            "response": ah.metrics.response(LINES.answer_tokens),
+            "prediction": ah.metrics.prediction(),
+            "off_vocabulary_mass": ah.Metric(lambda trace: trace.log_probs().cpu()[:, is_syntax].exp().sum(1)),
+            "displacement": ah.metrics.displacement(position="="),
+            "prompt_write_sum": ah.metrics.write_sum("="),
+            "write": ah.metrics.writes(),
+            "contract": ah.metrics.contract(),
+        }
+        swept = ah.sweep(self.model, LINES.tokens, {"clean": None, **edits}, metrics)
+        red_operand = {"position": xr.DataArray(LINES.red_position, dims="line")}
+        scores = swept.drop_vars("write").assign(
+            contract=swept.contract.max("line", skipna=False),
+            q99_write_nonred=ah.order_statistic(swept.write.isel(line=LINES.nonred)),
+            red_operand_write=swept.write.isel(red_operand | {"slice": 0}, drop=True)[:, LINES.red].mean("line"),
+            write_bound=ah.write_bound(self.clean, ah.Project(self.red), lines=LINES.nonred),
+            mean_alignment=by_group(self.alignment),
+            red_operand_alignment=self.alignment.isel(red_operand).reset_coords(drop=True),
+        )
+        self._check_contract(scores, "ablate" in edits)
+        return scores
+
+    def depth_and_site_maps(self) -> xr.Dataset:
+        """Damage when the projection acts only up to or from a slice, and only at one site."""
+        grids = {"depth": arms.depth_grid(self.red, self.slices), "site": arms.site_grid(self.red, self.slices)}
+        metrics = {"damage": ah.metrics.damage(LINES.answer_tokens)}
+        damage = {name: ah.sweep(self.model, LINES.tokens, grid, metrics).damage for name, grid in grids.items()}
+        return xr.Dataset({f"{name}_damage": by_group(each) for name, each in damage.items()})
+
+    def probes(self) -> xr.Dataset:
+        """Strict R², and the out-of-fold predictions as means over the lines with each color as op1, or as op2."""
+        labels = {"target": list(TARGETS), "channel": list("RGB")}
+        probed = ah.probe_map(self.clean, xr.DataArray(LINES.rgb, labels, ("line", *labels)))
+        keyed = {
+            f"prediction_by_{key}": mean_over(probed.prediction, "color", _lines_by_color(colors)).astype("float32")
+            for key, colors in (("op1", LINES.op1), ("op2", LINES.op2))
+        }
+        return xr.Dataset({"r2": probed.r2, **keyed})
+
+    def _check_contract(self, scores: xr.Dataset, has_ablation: bool) -> None:
+        errors = {
+            str(clause): float(scores.contract.sel(clause=clause).max(skipna=False)) for clause in scores.clause.values
+        }
+        at_embedding = scores.q99_write_nonred.sel(edit="primary") - scores.write_bound
+        errors["bound_at_slice_0"] = float(abs(at_embedding.sel(slice=0)).max())
+        if has_ablation:
+            ablated = ah.ablate(self.model, self.red)
+            carried = ah.sweep(ablated, LINES.tokens, None, {"alignment": ah.metrics.alignment(self.red)})
+            errors["carried"] = float(abs(carried.alignment).max())
+        ah.enforce_contract(xr.DataArray(list(errors.values()), {"clause": list(errors)}))
+
+
+def _lines_by_color(colors: np.ndarray) -> dict[str, np.ndarray]:
+    return {name: colors == index for index, name in enumerate(ah.colors.NAMES)}

@@ -1,0 +1,124 @@
+"""Running the studies over many checkpoints."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import xarray as xr
+
+import anchor_hooks as ah
+from anchor_adapters.errors import brief
+from anchor_adapters.io.files import PathLike
+from anchor_adapters.ngpt.formats import Checkpoint
+from anchor_adapters.ngpt.runs import Run, as_published
+from anchor_hooks.colors.studies import arms
+from anchor_hooks.colors.studies.published import ANCHORED, CONDITIONS, CONTROL
+from anchor_hooks.colors.studies.report import Study
+from anchor_hooks.colors.studies.results_folder import STUDIES, check_out_folder
+from anchor_hooks.colors.studies.scoring import Scorer
+from anchor_hooks.parallel import backend_named, job_count, run_jobs
+
+
+def run_study(
+    which: str | None = None,
+    out: PathLike | None = None,
+    *,
+    runs: PathLike | None = None,
+    quick: bool = False,
+    jobs: int | None = None,
+    backend: str | None = None,
+    progress: bool = True,
+) -> Study:
+    """Carry out "suppression", "probes" or by default both, and with `out` save the report in that folder.
+
+    `runs` is a folder or a store of checkpoints named `<condition>-s<seed>`; by default, the bundled ones. `quick`
+    takes one seed of each condition. Runs are scored in this process unless `jobs` or a joblib backend says otherwise.
+    """
+    if which is not None and which not in STUDIES:
+        raise ah.AnchorHooksError(f"There is no study {brief(which)}. Choose {' or '.join(STUDIES)}, or leave it out.")
+    studies = STUDIES if which is None else (which,)
+    if out is not None:
+        check_out_folder(out)
+    chosen, skipped = _choose(runs, CONDITIONS if "probes" in studies else (CONTROL, ANCHORED), quick)
+    checkpoints = _read(chosen)
+    with backend_named(backend):
+        workers = job_count(jobs, len(chosen), all_cores=backend is not None)
+        arguments = [(checkpoint, run.condition, studies) for run, checkpoint in zip(chosen, checkpoints, strict=True)]
+        measured = list(run_jobs(_measure, arguments, workers, "Scoring", progress))
+
+    by_name: dict[str, list[xr.Dataset]] = {}
+    for run, parts in zip(chosen, measured, strict=True):
+        for part, dataset in parts.items():
+            by_name.setdefault(f"{part}-{run.condition}", []).append(dataset.expand_dims(seed=[run.seed]))
+    about = {
+        "studies": list(studies),
+        "quick": quick,
+        "bundled": runs is None,
+        "runs": {name: [run.name for run in chosen if run.condition == name] for name in CONDITIONS},
+        "skipped": skipped,
+        "departures": {
+            run.name: found for run, each in zip(chosen, checkpoints, strict=True) if (found := _departures(run, each))
+        },
+    }
+    study = Study({name: xr.concat(parts, "seed", join="exact") for name, parts in by_name.items()}, about)
+    if out is not None:
+        study.save(out)
+    return study
+
+
+def _measure(checkpoint: Checkpoint, condition: str, studies: Sequence[str]) -> dict[str, xr.Dataset]:
+    model = ah.NGPT(checkpoint)
+    run, placement = Scorer(model), ah.colors.placement(model)
+    parts = {}
+    if "suppression" in studies and condition == ANCHORED:
+        parts["suppression"] = run.interventions(arms.anchored_arms(run.red)).assign(run.depth_and_site_maps())
+    if "suppression" in studies and condition == CONTROL:
+        parts["suppression"] = run.interventions({"primary": ah.Project(run.red)} | run.fitted_tiers())
+    if "probes" in studies:
+        parts["probes"] = run.probes()
+    parts = {name: part.assign(color_alignment=placement.alignment) for name, part in parts.items()}
+    return parts | {"placement": placement}
+
+
+def _choose(source: PathLike | None, conditions: Any, quick: bool) -> tuple[list[Run], list[str]]:
+    """The runs to score, by condition and seed, and the names of those that belong to no condition."""
+    found = [run if run.condition else _named_by_provenance(run) for run in as_published(ah.find_runs(source))]
+    chosen = []
+    for condition in conditions:
+        by_seed: dict[Any, Run] = {}
+        for run in (run for run in found if run.condition == condition):
+            if (twin := by_seed.setdefault(run.seed, run)) is not run:
+                raise ah.AnchorHooksError(f"{twin.location} and {run.location} are the same seed. Move one away.")
+        chosen += [by_seed[seed] for seed in sorted(by_seed)[: 1 if quick else None]]
+    if not chosen:
+        raise ah.AnchorHooksError(
+            f"{source} holds no run of {', '.join(conditions)}. Name each file <condition>-s<seed>, as in "
+            f"{ANCHORED}-s0.eqx. Found: {brief([run.name for run in found])}."
+        )
+    return chosen, [run.name for run in found if run.condition not in CONDITIONS]
+
+
+def _named_by_provenance(run: Run) -> Run:
+    """A file from our trainer knows its condition and seed, whatever it has been renamed to."""
+    provenance = run.checkpoint().provenance
+    return (
+        replace(run, condition=provenance["recipe"]["name"], seed=provenance["seed"]) if "recipe" in provenance else run
+    )
+
+
+def _departures(run: Run, checkpoint: Checkpoint) -> list[str]:
+    """The settings in which a run from our trainer differs from the condition that it is named for."""
+    published, recipe = ah.Recipe.published(str(run.condition)).describe(), checkpoint.provenance.get("recipe", {})
+    differing = [name for name in published if name != "name" and recipe.get(name, published[name]) != published[name]]
+    return differing + ["ablated weights"] * ("ablated" in checkpoint.provenance)
+
+
+def _read(runs: list[Run]) -> list[Checkpoint]:
+    """All of them now, so that a bad file stops the study before it starts."""
+    models = [run.load() for run in runs]
+    for model in models:
+        ah.colors.check_vocabulary(model)
+        if model.cfg.n_layers != models[0].cfg.n_layers:
+            names = f"{models[0].cfg.model_name} and {model.cfg.model_name}"
+            raise ah.AnchorHooksError(f"{names} differ in depth, so their slices can't be compared. Study them apart.")
+    return [model.float().checkpoint() for model in models]

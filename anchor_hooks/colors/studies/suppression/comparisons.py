@@ -1,0 +1,78 @@
+"""The placed axis beside fitted directions, and which differences exceed the noise between seeds."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from anchor_hooks.colors.studies.arms import ARMS, FITS, SITES
+from anchor_hooks.colors.studies.page import Figure, Section, Table, named
+from anchor_hooks.colors.studies.statistics import noise_floor, seed_variance
+from anchor_hooks.colors.studies.suppression.panels import curve_panel
+from anchor_hooks.colors.studies.suppression.results import TWO_GROUPS, Results
+
+
+def post_hoc(results: Results | None, control: Results | None) -> list[Section]:
+    title = "Directions fitted after training"
+    if control is None:
+        return [Section(title, ["These need un-anchored (lam0) runs, and there are none."])]
+
+    def row(each: Results, arm: str) -> dict[str, Any]:
+        return each.outcome_row(arm) | {"red per non-red damage": each.damage_ratio(arm)}
+
+    first_tier = [(control, arm) for arm in ("primary", *(f"{fit}@op1-fit" for fit in FITS))]
+    first_tier = [(results, "primary"), *first_tier] if results else first_tier
+    slices, fits = control.summary["slice"].values, ["axis", *FITS]
+    names = [[[f"{fit}@{site}:{index}" for index in slices] for fit in fits] for site in SITES]
+    labels = xr.DataArray(names, {"site": list(SITES), "fit": fits, "slice": slices})
+    damage = control.summary.damage.sel(edit=labels)
+    panels = [
+        curve_panel(
+            f"At the {site} site: {label} lines", named(damage.sel(site=site, group=group), "damage"), "slice", "fit"
+        )
+        for site in SITES
+        for group, label in TWO_GROUPS.items()
+    ]
+    matched = [str(arm) for arm in labels.values.ravel()]
+    items: list[Any] = [
+        "How selective is a direction that was searched for in an un-anchored model, beside one that was placed? The "
+        "preregistered tier fits one direction per slice on the 216 op1 states, and applies all of them at every "
+        "position. A ratio is undefined where non-red damage is not positive.",
+        Table("post_hoc_op1_fit", "The op1-fit tier, beside the axis.", [row(*each) for each in first_tier]),
+        Table("post_hoc_op1_fit_by_dose", "The same by dose.", [each.dose_row(arm) for each, arm in first_tier]),
+        "A fit can misbehave on states unlike those it saw, so the matched-site tier fits at one slice and site (the "
+        "operands, or the = that decodes the answer) and acts only there.",
+        Figure("Damage from the matched-site tier, slice by slice. Shading spans the seeds.", panels, share_y=True),
+        Table("post_hoc_matched", "The matched-site tier in full.", [row(control, arm) for arm in matched], True),
+        Table("post_hoc_matched_by_dose", "The matched-site tier by dose.", list(map(control.dose_row, matched)), True),
+    ]
+    return [Section(title, items)]
+
+
+def noise_floors(results: Results, control: Results | None) -> Section:
+    others = [(results, arm) for arm in ARMS[1:]]
+    if control:
+        others += [(control, arm) for arm in ("primary", *(f"{fit}@op1-fit" for fit in FITS))]
+
+    def rows(statistic: str) -> list[dict[str, Any]]:
+        found = []
+        for group, label in TWO_GROUPS.items():
+            primary = results.get(statistic, "primary", group)
+            for each, arm in others:
+                values = each.get(statistic, arm, group)
+                difference, floor = float(values.mean() - primary.mean()), noise_floor(values, primary)
+                resolved = "resolved" if abs(difference) >= floor and difference else "not resolved"
+                found.append(
+                    {"lines": label, "condition": each.label, "arm": arm}
+                    | {"seed s.d.": float(seed_variance(values)) ** 0.5, "minus primary": difference, "floor": floor}
+                    | {"reading": "too few seeds" if np.isnan(floor) else resolved}
+                )
+        return found
+
+    items: list[Any] = [
+        "A difference from the anchored primary intervention that is smaller than twice the pooled between-seed "
+        "standard deviation is not resolved. The gates don't use this floor.",
+        Table("noise_floor_accuracy", "Differences in accuracy.", rows("accuracy")),
+        Table("noise_floor_damage", "Differences in damage.", rows("damage"), folded=True),
+    ]
+    return Section("Which differences exceed the seed noise?", items)

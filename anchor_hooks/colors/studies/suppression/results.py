@@ -1,0 +1,66 @@
+"""One condition's scores over its seeds, and the table rows that recur in the suppression study."""
+
+from typing import Any
+
+import xarray as xr
+
+from anchor_hooks.colors.studies import gates
+from anchor_hooks.colors.studies.page import Spread, number
+from anchor_hooks.colors.studies.statistics import seed_agreement, summarize, with_outcomes
+
+TWO_GROUPS = {"red": "red", "nonred": "non-red"}
+
+
+class Results:
+    def __init__(self, scores: xr.Dataset, label: str) -> None:
+        self.label, self.lines, self.summary = label, with_outcomes(scores), summarize(scores)
+        self.seed_agreement = seed_agreement(scores.prediction.sel(edit="primary"))
+
+    def get(self, statistic: str, arm: str, group: str | None = None) -> xr.DataArray:
+        """By seed."""
+        return self.summary[statistic].sel({"edit": arm} | ({"group": group} if group else {}), drop=True)
+
+    def mean(self, statistic: str, arm: str, group: str | None = None) -> float:
+        return float(self.get(statistic, arm, group).mean())
+
+    def deficit(self, arm: str) -> xr.DataArray:
+        return self.get("accuracy", "clean", "nonred") - self.get("accuracy", arm, "nonred")
+
+    def amplification(self, arm: str) -> xr.DataArray:
+        written = self.get("prompt_write_sum", arm, "nonred")
+        return self.get("displacement", arm, "nonred") / written.where(written > 0)
+
+    def damage_ratio(self, arm: str) -> float:
+        """Red damage for each unit of non-red damage."""
+        cost = self.mean("damage", arm, "nonred")
+        return self.mean("damage", arm, "red") / cost if cost > 0 else float("nan")
+
+    def judge(self, arm: str) -> dict[str, gates.Verdict]:
+        write, bound = (
+            each.mean("seed").values for each in (self.get("q99_write_nonred", arm), self.summary.write_bound)
+        )
+        return {
+            "H1": gates.bites(self.mean("accuracy", arm, "red")),
+            "H2": gates.selective(self.mean("accuracy", "clean", "nonred"), self.mean("accuracy", arm, "nonred")),
+            "H3": gates.grades(self.get("damage_by_bin", arm).mean("seed").values),
+            "H4": gates.bounded(write, bound),
+        }
+
+    def bins_in_words(self, arm: str) -> str:
+        return ", ".join(number(value, 2) for value in self.get("damage_by_bin", arm).mean("seed").values)
+
+    def outcome_row(self, arm: str) -> dict[str, Any]:
+        return {
+            "condition": self.label,
+            "arm": arm,
+            "red accuracy": Spread.of(self.get("accuracy", arm, "red")),
+            "non-red accuracy": Spread.of(self.get("accuracy", arm, "nonred")),
+            "non-red deficit": Spread.of(self.deficit(arm)),
+            "red damage": Spread.of(self.get("damage", arm, "red")),
+            "non-red damage": Spread.of(self.get("damage", arm, "nonred")),
+        }
+
+    def dose_row(self, arm: str) -> dict[str, Any]:
+        damage = self.get("damage_by_bin", arm)
+        bins = {f"dose {label}": Spread.of(damage.sel(dose_bin=label)) for label in damage.dose_bin.values}
+        return {"condition": self.label, "arm": arm} | bins

@@ -1,0 +1,216 @@
+"""Edits: what every operator can do, how they compose, and their files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from anchor_adapters.adapting import adapt
+from anchor_adapters.base import Adapter, Model
+from anchor_adapters.errors import AnchorHooksError, brief
+from anchor_adapters.geometry import States, dot, widened
+from anchor_adapters.inputs import Array, Lines
+from anchor_adapters.io.container import Format, target_for
+from anchor_adapters.io.files import Location, PathLike, reading, write_atomically
+from anchor_adapters.io.values import Storable, decode, encode
+from anchor_adapters.points import Point
+from anchor_adapters.positions import Selection
+from anchor_hooks.edits import attaching
+from anchor_hooks.edits.attaching import AnyModel, NamedHook
+from anchor_hooks.edits.placement import Indices, Placed
+from anchor_hooks.edits.plan import Plan, Site
+from anchor_hooks.subspaces.subspace import Subspace
+
+EDIT_FORMAT = Format("edit", version=2)
+
+
+class Edit(ABC):
+    """An immutable change to a model's states. `a >> b` is `a` and then `b`."""
+
+    @property
+    @abstractmethod
+    def steps(self) -> tuple["Operator", ...]:
+        """The operators, in order."""
+
+    @abstractmethod
+    def at(
+        self,
+        slices: Indices | None = None,
+        positions: Selection | None = None,
+        *,
+        point: str | None = None,
+        layers: Indices | None = None,
+        heads: Indices | None = None,
+    ) -> "Edit":
+        """The same edit somewhere else. What is left out stays as it was, and a chain moves all its parts.
+
+        Args:
+            slices: Depths of the residual stream.
+            positions: Tokens.
+            point: A place inside the blocks, such as `"mlp_out"`.
+            layers: With a point, the blocks.
+            heads: At `"z"`, the attention heads.
+        """
+
+    def __rshift__(self, other: "Edit") -> "Chain":
+        return Chain(self.steps + other.steps) if isinstance(other, Edit) else NotImplemented
+
+    def applied(self, model: AnyModel) -> AbstractContextManager[AnyModel]:
+        """A context in which the model runs edited. It follows padding and generation, and leaves no trace.
+
+            with edit.applied(model):
+                model.generate(prompts, max_new_tokens=20)
+
+        Args:
+            model: Any model. Code from `torch.compile` runs uncompiled inside the block.
+        """
+        return attaching.applied(self.plan(model), model)
+
+    def fwd_hooks(
+        self, model: Model, attention_mask: Array | None = None, tokens: Lines | None = None
+    ) -> list[NamedHook]:
+        """Hooks for TransformerLens's `run_with_hooks` and `hooks`, for one forward pass.
+
+        Args:
+            model: Any model.
+            attention_mask: The pass's mask, if it hides more than the pads that the model's ids show.
+            tokens: The pass's ids, if it starts from states and you select by token.
+        """
+        return attaching.ForwardHooks(self.plan(model), attention_mask, tokens).pairs()
+
+    def plan(self, model: Model) -> Plan:
+        """This edit, worked out for and checked against a `model`."""
+        return Plan(self.steps, adapt(model))
+
+    def save(self, path: PathLike) -> None:
+        """Write the whole edit to one safetensors file, for `ah.load_edit`.
+
+        Args:
+            path: A local file. It may replace an earlier edit, and nothing else.
+        """
+        tensors: dict[str, Tensor] = {}
+        document = {"steps": encode(self.steps, tensors)}
+        write_atomically({target_for("edit", path): EDIT_FORMAT.pack(document, tensors)})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Operator(Placed, Edit, Storable):
+    """One kind of change in one place.
+
+    To add your own, subclass this or `SubspaceOperator` as a frozen dataclass, and write `move`. It then has `.at`,
+    `>>`, `applied` and `save`, and a saved one loads wherever its class has been imported:
+
+        @dataclass(frozen=True)
+        class Scale(ah.Operator):
+            factor: float
+
+            def move(self, states, site):
+                return self.factor * states
+
+    Args:
+        keep_norm: Whether to restore each state's length afterwards, as the nGPT's stream always does.
+    """
+
+    keep_norm: bool = field(default=False, kw_only=True)
+
+    tokenwise: ClassVar[bool] = False
+    """Set this if a state's fate depends on that state alone. A sweep may then compute equal states once."""
+    mixes_lines: ClassVar[bool] = False
+    """Set this if a line's fate may depend on other lines. A sweep then doesn't split them into batches unasked."""
+
+    @abstractmethod
+    def move(self, states: States, site: Site) -> States:
+        """The new states, in any floating dtype. Only those of the selected tokens are kept.
+
+        Args:
+            states: The states at one point, `[line, column, width]`, or at `"z"` those of one head. Don't change
+                them in place.
+            site: Where they are.
+        """
+
+    @property
+    def steps(self) -> tuple["Operator", ...]:
+        return (self,)
+
+    def resolve(self, adapter: Adapter) -> Mapping[Point, Subspace | None]:
+        """The points that this acts on in the model of `adapter`, each with its subspace if it has one."""
+        return dict.fromkeys(self.points(adapter))
+
+    def act(self, states: States, site: Site) -> States:
+        """`move` the `states` at a `site`, then restore their lengths, their dtype and the tokens that were not selected."""
+        moved = self._checked(self.move(states, site), states)
+        if site.on_sphere or self.keep_norm:
+            moved = _rescaled(widened(moved), widened(states), site.on_sphere)
+        if moved.dtype != states.dtype:
+            moved = moved.to(states.dtype)
+        if site.selected is None:
+            return moved
+        return torch.where(site.selected.to(states.device)[..., None], moved, states)
+
+    def _checked(self, moved: object, states: Tensor) -> Tensor:
+        if not isinstance(moved, Tensor) or moved.shape != states.shape:
+            found = f"shape {list(moved.shape)}" if isinstance(moved, Tensor) else brief(moved)
+            raise AnchorHooksError(f"{self!r} must return states of shape {list(states.shape)}, not {found}.")
+        return moved
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Chain(Edit):
+    """Operators one after another."""
+
+    parts: tuple[Operator, ...]
+
+    @property
+    def steps(self) -> tuple[Operator, ...]:
+        return self.parts
+
+    def at(
+        self,
+        slices: Indices | None = None,
+        positions: Selection | None = None,
+        *,
+        point: str | None = None,
+        layers: Indices | None = None,
+        heads: Indices | None = None,
+    ) -> "Chain":
+        return Chain(tuple(part.at(slices, positions, point=point, layers=layers, heads=heads) for part in self.parts))
+
+    def __repr__(self) -> str:
+        return " >> ".join(map(repr, self.parts))
+
+
+def as_edit(edit: object) -> Edit:
+    """`edit`, checked. None is the edit that does nothing."""
+    if edit is not None and not isinstance(edit, Edit):
+        raise AnchorHooksError(f"Expected an edit such as ah.Project(subspace), not {brief(edit)}.")
+    return Chain(()) if edit is None else edit
+
+
+def load_edit(path: PathLike) -> Edit:
+    """Open an edit written by `edit.save`. If it holds an operator or a selector of your own, import that first.
+
+    Args:
+        path: A file, as a path or an fsspec URL.
+    """
+    location = Location.of(path)
+    with reading(location), location.on_disk() as file:
+        document, tensors = EDIT_FORMAT.read(file)
+        steps = decode(document["steps"], tensors)
+        if not isinstance(steps, tuple) or not steps or not all(isinstance(step, Operator) for step in steps):
+            raise AnchorHooksError("it lists no operators.")
+        return steps[0] if len(steps) == 1 else Chain(steps)
+
+
+def _rescaled(moved: States, states: States, to_unit: bool) -> States:
+    before, after = dot(states, states), dot(moved, moved)
+    target = before
+    if to_unit:
+        # A state that didn't move, or that is unit to within rounding, is scaled by exactly 1.
+        target = torch.where((after == before) | ((after - 1).abs() < 1e-6), after.detach(), 1.0)
+    survives = after > 1e-12 * before  # below this only rounding is left, and it points anywhere
+    ratio = torch.where(survives, target, 1.0) / torch.where(survives, after, 1.0)
+    return moved * (ratio.sqrt() * survives)[..., None]

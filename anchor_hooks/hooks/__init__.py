@@ -1,1 +1,0 @@
-"""Edits and losses on the residual stream, and where they act."""
