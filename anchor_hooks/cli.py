@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import click
 
@@ -12,8 +12,13 @@ import anchor_hooks as ah
 from anchor_adapters.errors import AnchorHooksError
 
 
+class _Workers(TypedDict):
+    jobs: int | None
+    backend: str | None
+
+
 class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except AnchorHooksError as error:
@@ -91,12 +96,13 @@ def train(
     with _workers(**cluster) as workers:
         models = ah.train_many(runs, out, device=device, compile=compile, progress=not quiet, **workers)
     for name, model in models.items():
-        placed, path = ah.colors.placement(model), click.format_filename(Path(out) / f"{name}.safetensors")
+        placed = ah.colors.placement(model)
+        path = click.format_filename(Path(out) / f"{name}.safetensors")
         click.echo(f"{path}: held-out accuracy {placed.held_out_accuracy:.3f}, margin {placed.margin:.3f}")
 
 
 @contextmanager
-def _workers(jobs: int | None, backend: str | None, scheduler: str | None) -> Iterator[dict[str, Any]]:
+def _workers(jobs: int | None, backend: str | None, scheduler: str | None) -> Iterator[_Workers]:
     if backend != "dask" and scheduler is None:
         yield {"jobs": jobs, "backend": backend}
         return

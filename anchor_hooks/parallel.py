@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import joblib
 import psutil
@@ -22,11 +22,13 @@ def job_count(jobs: int | None, tasks: int, all_cores: bool = True) -> int:
     """Without `jobs`, one worker for each core, or unless `all_cores` as many as the active backend defaults to."""
     if jobs is None and not all_cores:
         return min(joblib.effective_n_jobs(None), tasks)
-    return min(joblib.effective_n_jobs(-1) if jobs in (None, -1) else whole_number("jobs", jobs, 1), tasks)
+    if jobs in (None, -1):
+        return min(joblib.effective_n_jobs(-1), tasks)
+    return min(whole_number("jobs", jobs, 1), tasks)
 
 
 def run_jobs(
-    function: Callable[..., Result], arguments: Sequence[tuple[Any, ...]], jobs: int, what: str, progress: bool
+    function: Callable[..., Result], arguments: Sequence[tuple[object, ...]], jobs: int, what: str, progress: bool
 ) -> Iterator[Result]:
     """`function` on each tuple of arguments, in order, on the active joblib backend."""
     backend = get_active_backend()[0]
@@ -39,7 +41,7 @@ def run_jobs(
     return iter(tqdm(results, total=len(arguments), desc=what, unit="run", disable=not progress))
 
 
-def backend_named(backend: str | None) -> Any:
+def backend_named(backend: str | None) -> contextlib.AbstractContextManager[object]:
     """A context for a joblib backend. Without a name, whichever is active: local processes unless you chose one."""
     try:
         return joblib.parallel_config() if backend is None else joblib.parallel_config(backend)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +16,12 @@ RED_DOSE, NONRED_DOSE = 0.8, 0.2
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Lines:
-    """Closed pairs of colors, each color as its index in the palette. Index it to take a subset."""
+    """Closed pairs of colors, each color as its index in the palette. Index it to take a subset.
+
+    Args:
+        op1: Each line's first operand.
+        op2: Each line's second operand.
+    """
 
     op1: Int[np.ndarray, " line"]
     op2: Int[np.ndarray, " line"]
@@ -25,7 +29,7 @@ class Lines:
     def __len__(self) -> int:
         return len(self.op1)
 
-    def __getitem__(self, lines: Any) -> "Lines":
+    def __getitem__(self, lines: int | np.integer | slice | list[int] | range | np.ndarray | Tensor) -> "Lines":
         return Lines(np.atleast_1d(self.op1[lines]), np.atleast_1d(self.op2[lines]))
 
     def __repr__(self) -> str:
@@ -33,20 +37,24 @@ class Lines:
 
     @cached_property
     def answer(self) -> Int[np.ndarray, " line"]:
+        """The mix of the two operands, as its index in the palette."""
         return (LEVELS[self.op1] + LEVELS[self.op2]) // 2 @ np.array([36, 6, 1])
 
     @cached_property
     def tokens(self) -> Int[Tensor, "line 6"]:
+        """The ids of `op1 + op2 = ans` and the newline."""
         plus, equals, newline = map(VOCABULARY.index, "+=\n")
         columns = np.broadcast_arrays(TOKENS[self.op1], plus, TOKENS[self.op2], equals, TOKENS[self.answer], newline)
         return torch.from_numpy(np.stack(columns, axis=1))
 
     @property
     def answer_tokens(self) -> Int[Tensor, " line"]:
+        """The id of each answer."""
         return self.tokens[:, 4]
 
     @property
     def prompts(self) -> list[str]:
+        """Each line as text, up to its `=`."""
         return [f"{NAMES[a]} + {NAMES[b]} =" for a, b in zip(self.op1, self.op2, strict=True)]
 
     @property
@@ -66,10 +74,12 @@ class Lines:
 
     @property
     def red(self) -> Bool[np.ndarray, " line"]:
+        """Which lines have a dose of 0.8 or more."""
         return self.dose >= RED_DOSE
 
     @property
     def nonred(self) -> Bool[np.ndarray, " line"]:
+        """Which lines have a dose of 0.2 or less."""
         return self.dose <= NONRED_DOSE
 
     @property
@@ -79,10 +89,12 @@ class Lines:
 
     @property
     def red_operand(self) -> Int[np.ndarray, " line"]:
+        """The redder operand, as its index in the palette."""
         return np.where(self.red_position == 0, self.op1, self.op2)
 
     @property
     def visible_operand(self) -> Int[np.ndarray, " line"]:
+        """The less red operand, as its index in the palette."""
         return self.op1 + self.op2 - self.red_operand
 
 
@@ -105,5 +117,7 @@ def held_out_lines() -> Lines:
 
 
 def training_lines() -> Lines:
-    lines, held_out = probe_lines(), held_out_lines()
+    """The probe lines that are not held out."""
+    lines = probe_lines()
+    held_out = held_out_lines()
     return lines[~np.isin(lines.op1 * len(NAMES) + lines.op2, held_out.op1 * len(NAMES) + held_out.op2)]

@@ -2,7 +2,7 @@
 
 import colorsys
 import itertools
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,18 +11,35 @@ from anchor_adapters.base import Model
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.ngpt.tokenizer import Tokenizer
 
+Channel = TypeVar("Channel", float, np.ndarray)
 
-def redness(r: Any, g: Any, b: Any) -> Any:
+
+def redness(r: Channel, g: Channel, b: Channel) -> Channel:
+    """How red a color is, from 0 to 1.
+
+    Args:
+        r: The red channel, from 0 to 1: a number or an array.
+        g: The green channel.
+        b: The blue channel.
+    """
     return r * (1 - g / 2 - b / 2)
 
 
-def greenness(r: Any, g: Any, b: Any) -> Any:
+def greenness(r: Channel, g: Channel, b: Channel) -> Channel:
+    """How green a color is, from 0 to 1.
+
+    Args:
+        r: The red channel, from 0 to 1: a number or an array.
+        g: The green channel.
+        b: The blue channel.
+    """
     return redness(g, r, b)
 
 
 def _similarity_to_red(r: float, g: float, b: float) -> float:
     h, s, v = colorsys.rgb_to_hsv(r, g, b)
-    hue, vivid = max(0, 1 - 4 * min(h, 1 - h)), (s * v + 1) / 2
+    hue = max(0, 1 - 4 * min(h, 1 - h))
+    vivid = (s * v + 1) / 2
     return (vivid * hue + 1 - vivid) * s * v
 
 
@@ -41,7 +58,11 @@ for _table in (LEVELS, RGB, TOKENS, REDNESS, SIMILARITY):
 
 
 def check_vocabulary(model: Model) -> None:
-    """Refuse a `model` that was not trained on these colors."""
+    """Refuse a model that was not trained on these colors.
+
+    Args:
+        model: Any model.
+    """
     adapter = adapt(model)
     if getattr(getattr(adapter.model, "tokenizer", None), "vocabulary", None) != VOCABULARY:
         raise AnchorHooksError(

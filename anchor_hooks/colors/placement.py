@@ -1,7 +1,5 @@
 """How well a model has placed a concept on its axis, and what that cost on the task."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import xarray as xr
@@ -20,7 +18,11 @@ _FOLDS = 5
 
 @torch.no_grad()
 def op1_states(model: NGPT) -> Float[np.ndarray, "slice color d_model"]:
-    """Each color's state as the first token of a line."""
+    """Each color's state as the first token of a line.
+
+    Args:
+        model: A model of the color task.
+    """
     check_vocabulary(model)
     with record(model) as recording:
         model(TOKENS[:, None], return_type=None)
@@ -33,12 +35,18 @@ def margin(alignment: Float[np.ndarray, " color"], concept: Float[np.ndarray, " 
 
 
 def placement(model: NGPT, axis: int = 0) -> xr.Dataset:
-    """Held-out accuracy, and the margin, mean alignment, grading r² and leak R² of redness on `axis`."""
-    states, held_out = op1_states(model), held_out_lines()
+    """Held-out accuracy, and the margin, mean alignment, grading r² and leak R² of redness on `axis`.
+
+    Args:
+        model: A model of the color task.
+        axis: The coordinate of the residual stream that redness was anchored on.
+    """
+    states = op1_states(model)
+    held_out = held_out_lines()
     alignment = states[..., axis].mean(0)
     with torch.no_grad():
         decoded = model(held_out.tokens[:, :4])[:, -1].argmax(-1).cpu()
-    statistics: dict[str, Any] = {
+    statistics = {
         "held_out_accuracy": float((decoded == held_out.answer_tokens).double().mean()),
         "margin": margin(alignment, REDNESS),
         "mean_alignment": alignment.mean(),

@@ -1,22 +1,26 @@
 """Figures with a point for each line or color. `colors` gives each point's RGB."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
 from anchor_adapters.errors import AnchorHooksError
+from anchor_adapters.inputs import Array
 from anchor_hooks.plot.canvas import GUIDE, SERIES, canvas, literal, other_dims, quantity, require_dims
 
 
-def damage_cloud(damage: xr.DataArray, against: Any, ax: Axes | None = None, *, colors: Any = None) -> Axes:
+def damage_cloud(damage: xr.DataArray, against: Array, ax: Axes | None = None, *, colors: Array | None = None) -> Axes:
     """Damage against a dose or an alignment, each as the mean over any dimensions but the last of `against`.
 
-    `against` may be a plain array with a value for each line. `colors` is in its order.
+    Args:
+        damage: By line, or by whatever the last dimension of `against` is.
+        against: Labelled values, or a plain array with a value for each line.
+        ax: Where to draw. By default, in a new figure.
+        colors: Each point's RGB, in the order of `against`.
     """
     against = against if isinstance(against, xr.DataArray) else xr.DataArray(np.asarray(against), dims="line")
-    require_dims(damage, point := str(against.dims[-1]))
+    point = str(against.dims[-1])
+    require_dims(damage, point)
     if damage.sizes[point] != against.sizes[point]:
         raise AnchorHooksError(f"There are {damage.sizes[point]} values to plot against {against.sizes[point]}.")
     against, damage = xr.align(against, damage, join="left")
@@ -27,11 +31,19 @@ def damage_cloud(damage: xr.DataArray, against: Any, ax: Axes | None = None, *, 
 
 
 def amplification(
-    displacement: xr.DataArray, write_sum: xr.DataArray | None = None, ax: Axes | None = None, *, colors: Any = None
+    displacement: xr.DataArray,
+    write_sum: xr.DataArray | None = None,
+    ax: Axes | None = None,
+    *,
+    colors: Array | None = None,
 ) -> Axes:
     """Each line's final displacement against the sum of its writes. Above the diagonal, the blocks amplified them.
 
-    Give the result of `ah.amplification`, or its two parts.
+    Args:
+        displacement: The result of `ah.amplification`, or each line's displacement.
+        write_sum: The sum of each line's writes, unless `displacement` brings it along.
+        ax: Where to draw. By default, in a new figure.
+        colors: Each line's RGB.
     """
     if write_sum is None:
         if "write_sum" not in getattr(displacement, "coords", ()):
@@ -44,11 +56,21 @@ def amplification(
     return ax
 
 
-def response_strip(response: xr.DataArray, ax: Axes | None = None, *, by: str = "seed", colors: Any = None) -> Axes:
-    """Every line's response, in a strip for each value of `by`, with a bar at its mean."""
+def response_strip(
+    response: xr.DataArray, ax: Axes | None = None, *, by: str = "seed", colors: Array | None = None
+) -> Axes:
+    """Every line's response, in a strip for each value of `by`, with a bar at its mean.
+
+    Args:
+        response: By line and `by`. Any other dimension is averaged.
+        ax: Where to draw. By default, in a new figure.
+        by: The dimension that tells the strips apart.
+        colors: Each line's RGB.
+    """
     require_dims(response, by, "line")
     values = response.mean(other_dims(response, by, "line")).transpose(by, "line").values
-    ax, strips = canvas(ax, by, quantity(response)), np.arange(len(values))
+    ax = canvas(ax, by, quantity(response))
+    strips = np.arange(len(values))
     x = strips[:, None] + np.random.default_rng(0).uniform(-0.32, 0.32, values.shape[1])
     _scatter(ax, x.ravel(), values.ravel(), None if colors is None else np.tile(colors, (len(values), 1)))
     ax.hlines(values.mean(1), strips - 0.4, strips + 0.4, color="black")
@@ -56,7 +78,7 @@ def response_strip(response: xr.DataArray, ax: Axes | None = None, *, by: str = 
     return ax
 
 
-def _scatter(ax: Axes, x: np.ndarray, y: np.ndarray, colors: Any) -> None:
+def _scatter(ax: Axes, x: np.ndarray, y: np.ndarray, colors: Array | None) -> None:
     size = 26 if len(x) < 500 else 7
     ax.set_facecolor("#efefef")  # so that white points show
     ax.scatter(x, y, size, SERIES[0] if colors is None else np.array(colors), linewidths=0, alpha=0.85)

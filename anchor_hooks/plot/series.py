@@ -1,24 +1,30 @@
 """Figures that compare a few series. Each draws the mean over its other dimensions."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from anchor_adapters.inputs import Array
 from anchor_hooks.plot.canvas import GUIDE, SERIES, canvas, literal, other_dims, quantity, require_dims
 
 
 def curves(
-    values: xr.DataArray, x: str, ax: Axes | None = None, *, by: str | None = None, reference: Any = None
+    values: xr.DataArray, x: str, ax: Axes | None = None, *, by: str | None = None, reference: Array | None = None
 ) -> Axes:
     """Values along the coordinate `x`, one curve for each value of `by`, over the range of any other dimension.
 
-    `reference` is one more curve, drawn dashed.
+    Args:
+        values: What to draw. Lines are averaged first, unless `x` runs along them.
+        x: The coordinate on the horizontal axis.
+        ax: Where to draw. By default, in a new figure.
+        by: The dimension that tells the curves apart.
+        reference: One more curve, drawn dashed.
     """
-    require_dims(values, *[x] * (x not in getattr(values, "coords", ())))
+    needed = [] if x in getattr(values, "coords", ()) else [x]
+    require_dims(values, *needed)
     along = values[x]
     ax = canvas(ax, quantity(along), quantity(values))
     for label, series, color in _series(values, by):
@@ -33,9 +39,16 @@ def curves(
 
 
 def dose_steps(damage: xr.DataArray, ax: Axes | None = None, *, by: str | None = None) -> Axes:
-    """Damage in each `dose_bin` as steps, one for each value of `by`, over the range of any other dimension."""
+    """Damage in each `dose_bin` as steps, one for each value of `by`, over the range of any other dimension.
+
+    Args:
+        damage: By `dose_bin`.
+        ax: Where to draw. By default, in a new figure.
+        by: The dimension that tells the series apart.
+    """
     require_dims(damage, "dose_bin")
-    ax, edges = canvas(ax, "dose", quantity(damage)), np.arange(damage.sizes["dose_bin"] + 1) - 0.5
+    ax = canvas(ax, "dose", quantity(damage))
+    edges = np.arange(damage.sizes["dose_bin"] + 1) - 0.5
     for label, series, color in _series(damage, by):
         mean, low, high = _spread(series, "dose_bin")
         ax.stairs(mean, edges, baseline=None, color=color, linewidth=1.8, label=label)
@@ -45,10 +58,17 @@ def dose_steps(damage: xr.DataArray, ax: Axes | None = None, *, by: str | None =
 
 
 def answer_kinds(counts: xr.DataArray, ax: Axes | None = None, *, by: str = "seed") -> Axes:
-    """The share of each `kind` of answer, as a stacked bar for each value of `by`."""
+    """The share of each `kind` of answer, as a stacked bar for each value of `by`.
+
+    Args:
+        counts: How many answers there are, by `kind` and `by`.
+        ax: Where to draw. By default, in a new figure.
+        by: The dimension that tells the bars apart.
+    """
     require_dims(counts, by, "kind")
     shares = (counts / counts.sum("kind")).mean(other_dims(counts, by, "kind"))
-    ax, bottom = canvas(ax, by, "share of answers"), np.zeros(counts.sizes[by])
+    ax = canvas(ax, by, "share of answers")
+    bottom = np.zeros(counts.sizes[by])
     for label, series, color in _series(shares, "kind"):
         ax.bar(list(map(literal, counts[by].values)), series.values, bottom=bottom, color=color, label=label)
         bottom = bottom + series.values
@@ -60,6 +80,12 @@ def frontier(effect: xr.DataArray, collateral: xr.DataArray, ax: Axes | None = N
     """Each edit's effect against its collateral, and for each value of `by` the best effect at any cost.
 
     The dimensions that the two share are the edits. More effect and less collateral are better.
+
+    Args:
+        effect: What each edit does where it should act.
+        collateral: What each edit does where it should not.
+        ax: Where to draw. By default, in a new figure.
+        by: The dimension that tells families of edits apart.
     """
     require_dims(effect)
     require_dims(collateral)
@@ -84,7 +110,7 @@ def _series(values: xr.DataArray, by: str | None) -> Iterator[tuple[str | None, 
         yield literal(label).replace("_", " "), values.isel({by: number}), color
 
 
-def _spread(values: xr.DataArray, along: Any) -> tuple[np.ndarray, ...]:
+def _spread(values: xr.DataArray, along: Hashable) -> tuple[np.ndarray, ...]:
     values = values.mean("line") if "line" in values.dims and along != "line" else values
     rest = other_dims(values, along)
     return values.mean(rest).values, values.min(rest).values, values.max(rest).values

@@ -13,22 +13,27 @@ _MOST_LABELS = 16
 def site_map(values: xr.DataArray, ax: Axes | None = None, *, limit: float | None = None) -> Axes:
     """A heat map of alignments, writes, damage or R², as the mean over any other dimensions.
 
-    `limit` is the top of the color scale. Signed values get a diverging one.
+    Args:
+        values: By slice and position. Signed values get a diverging color scale.
+        ax: Where to draw. By default, in a new figure.
+        limit: The top of the color scale. By default, the largest magnitude.
     """
     require_dims(values, "slice", "position")
     grid = values.mean(other_dims(values, "slice", "position")).transpose("slice", "position").values
     limit = limit or float(np.abs(np.nan_to_num(grid)).max()) or 1.0
     signed = np.nan_to_num(grid).min() < -0.02 * limit
     ax = canvas(ax, "position", "slice")
-    scale = {"cmap": "RdBu_r" if signed else "Reds", "vmin": -limit if signed else 0, "vmax": limit}
-    image = ax.imshow(grid, origin="lower", aspect="auto", **scale)  # type: ignore[arg-type]
+    colormap = "RdBu_r" if signed else "Reds"
+    lowest = -limit if signed else 0
+    image = ax.imshow(grid, origin="lower", aspect="auto", cmap=colormap, vmin=lowest, vmax=limit)
     ax.figure.colorbar(image, ax=ax, label=literal(quantity(values)))
     every_row, every_column = (-(-size // _MOST_LABELS) for size in grid.shape)
     ax.set_yticks(range(0, len(grid), every_row), values["slice"].values[::every_row])
     ax.set_xticks(range(0, grid.shape[1], every_column), position_labels(values)[::every_column])
     if grid.shape[1] <= 8 and len(grid) <= _MOST_LABELS:
         for (row, column), value in np.ndenumerate(grid):
-            text, ink = f"{value:z.2f}".replace("nan", ""), "white" if abs(value) > 0.6 * limit else "black"
+            text = f"{value:z.2f}".replace("nan", "")
+            ink = "white" if abs(value) > 0.6 * limit else "black"
             ax.text(column, row, text, ha="center", va="center", fontsize="small", color=ink)
     return ax
 
@@ -36,15 +41,18 @@ def site_map(values: xr.DataArray, ax: Axes | None = None, *, limit: float | Non
 def probe_traces(r2: xr.DataArray, ax: Axes | None = None, *, own: int | None = None) -> Axes:
     """One target's probe map: a row for each slice on a 0 to 1 scale, and in it a bar for each channel and position.
 
-    Whiskers span any other dimension, such as seeds. Negative scores are drawn at 0. The position `own` is in bold.
+    Whiskers span any other dimension, such as seeds. Negative scores are drawn at 0.
+
+    Args:
+        r2: By slice and position, and by channel if there are several.
+        ax: Where to draw. By default, in a new figure.
+        own: The position whose label is in bold.
     """
     if isinstance(r2, xr.DataArray) and "channel" not in r2.dims:
         r2 = r2.expand_dims("channel")
     require_dims(r2, "slice", "position")
-    ax, rest = (
-        canvas(ax, "position", "slice (each row spans R² 0 to 1)"),
-        other_dims(r2, "slice", "position", "channel"),
-    )
+    ax = canvas(ax, "position", "slice (each row spans R² 0 to 1)")
+    rest = other_dims(r2, "slice", "position", "channel")
     mean, low, high = (
         each.clip(0, 1).transpose("channel", "slice", "position").values * 0.92
         for each in (r2.mean(rest), r2.min(rest), r2.max(rest))
@@ -52,7 +60,8 @@ def probe_traces(r2: xr.DataArray, ax: Axes | None = None, *, own: int | None = 
     rows, columns = np.indices(mean.shape[1:]).reshape(2, -1)
     width = 0.78 / len(mean)
     for number, channel in enumerate(r2["channel"].values):
-        x, color = columns + (number - (len(mean) - 1) / 2) * width, _RGB.get(str(channel), f"C{number}")
+        x = columns + (number - (len(mean) - 1) / 2) * width
+        color = _RGB.get(str(channel), f"C{number}")
         ax.bar(x, mean[number].ravel(), width * 0.9, bottom=rows, color=color, alpha=0.75, label=literal(channel))
         ax.vlines(x, rows + low[number].ravel(), rows + high[number].ravel(), color="black", linewidth=0.7)
     ax.hlines(range(mean.shape[1]), -0.5, mean.shape[2] - 0.5, color="#bbbbbb", linewidth=0.6)

@@ -1,12 +1,15 @@
 """The interventions of the suppression study."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 import anchor_hooks as ah
+from anchor_adapters.base import Model
 
+Arm = ah.Edit | Callable[[Model], Model]
+"""An edit, or a function from a model to a changed one."""
 STRENGTHS = {"gamma-0.25": 0.25, "gamma-0.5": 0.5, "gamma-0.75": 0.75, "primary": 1.0}
 ARMS = ("primary", "operands", "embedding", "last", "lobe", "ablate")
 FITS = ("diff-in-means", "probe", "leace")
@@ -15,19 +18,22 @@ SITES = {"operands": ["op1", "op2"], "decode": ["="]}
 
 
 def red_axis(model: ah.NGPT) -> ah.Subspace:
+    """The axis that the published recipes anchor red on."""
     return ah.Subspace.axis(0, d_model=model.cfg.d_model)
 
 
-def anchored_arms(red: ah.Subspace) -> dict[str, Any]:
+def anchored_arms(red: ah.Subspace) -> dict[str, Arm]:
+    """The nine interventions on the anchor axis, by name."""
     primary = ah.Project(red)
-    return {
+    arms: dict[str, Arm] = {
         "primary": primary,
         "operands": primary.at(positions=SITES["operands"]),
         "embedding": primary.at(slices=0),
         "last": primary.at(slices=-1),
         "lobe": ah.Lobe(red, threshold=0.5),
         "ablate": lambda model: ah.ablate(model, red),
-    } | {name: ah.Project(red, strength) for name, strength in STRENGTHS.items() if name != "primary"}
+    }
+    return arms | {name: ah.Project(red, strength) for name, strength in STRENGTHS.items() if name != "primary"}
 
 
 def fitted_tiers(red: ah.Subspace, stream: list[torch.Tensor], lines: ah.colors.Lines) -> dict[str, ah.Edit]:
@@ -47,11 +53,13 @@ def fitted_tiers(red: ah.Subspace, stream: list[torch.Tensor], lines: ah.colors.
 
 
 def depth_grid(red: ah.Subspace, slices: range) -> ah.Grid:
+    """The projection up to each slice, and from each slice on."""
     spans = {"up to": lambda index: slices[: index + 1], "from": lambda index: slices[index:]}
     return ah.Grid(lambda span, slice: ah.Project(red).at(span(slice)), span=spans, slice=slices)
 
 
 def site_grid(red: ah.Subspace, slices: range) -> ah.Grid:
+    """The projection at each single (slice, position)."""
     return ah.Grid(lambda slice, position: ah.Project(red).at(slice, position), slice=slices, position=range(6))
 
 

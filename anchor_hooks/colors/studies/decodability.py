@@ -2,14 +2,25 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 import anchor_hooks as ah
 from anchor_hooks.colors.studies import gates
-from anchor_hooks.colors.studies.page import Chapter, Figure, Panel, Section, Spread, Table, named, number
+from anchor_hooks.colors.studies.page import (
+    Cell,
+    Chapter,
+    Figure,
+    Item,
+    Panel,
+    Row,
+    Section,
+    Spread,
+    Table,
+    named,
+    number,
+)
 from anchor_hooks.colors.studies.published import ANCHORED, CONDITIONS, CONTROL, LATE_OP2_R2
 from anchor_hooks.colors.studies.scoring import LINES, TARGETS
 from anchor_hooks.colors.studies.statistics import noise_floor, seed_variance
@@ -22,48 +33,55 @@ class Comparison:
     """H2 for one target, at the site that the control's first seed reads best."""
 
     target: str
-    site: dict[str, Any]
+    site: dict[str, str | int]
     selection_r2: float
     control: xr.DataArray
     anchored: xr.DataArray
 
     @staticmethod
     def of(target: str, control: xr.DataArray, anchored: xr.DataArray) -> "Comparison":
+        """Pick the site with the control's first seed, and keep its other seeds for scoring."""
         selection = control.sel(target=target).isel(seed=0).mean("channel").transpose("slice", "position")
         depth, position = np.unravel_index(selection.values.argmax(), selection.shape)  # ties go to the earlier site
-        site = {"target": target, "slice": int(depth), "position": int(position)}
+        site: dict[str, str | int] = {"target": target, "slice": int(depth), "position": int(position)}
         scoring_seeds = control.sel(site).isel(seed=slice(1, None))
         return Comparison(target, site, float(selection.max()), scoring_seeds, anchored.sel(site))
 
     @property
     def gaps(self) -> np.ndarray:
+        """The control's seed-mean R² minus the anchored condition's, by channel."""
         return (self.control.mean("seed") - self.anchored.mean("seed")).values
 
     @property
     def band(self) -> float:
+        """The smallest gap that the seeds resolve."""
         return noise_floor(self.control, self.anchored)
 
     @property
     def is_scored(self) -> bool:
+        """Whether the control reads this target well enough for a comparison."""
         return self.selection_r2 >= gates.MIN_CONTROL_R2
 
 
 def chapter(runs: Conditions) -> Chapter:
+    """The probe study's part of the report, from each condition's probes."""
     r2 = {name: each.r2 for name, each in runs.items()}
-    figures: dict[str, Any] = {}
+    figures: dict[str, Cell] = {}
     sections = [_maps(r2), _ceiling(r2, figures), _decodability(r2), _off_key(runs)]
     sections += [_channels_against_alignment(runs, figures), _drag(runs, figures), _late_slices(r2)]
     return Chapter("Probing the color channels", verdicts(r2), sections, figures)
 
 
 def verdicts(r2: dict[str, xr.DataArray]) -> dict[str, gates.Verdict]:
+    """H1 and H2, from each condition's R²."""
     ceiling = gates.under_ceiling(max(float(_before_op2(each).max()) for each in r2.values()))
     if missing := [name for name in CONDITIONS if name not in r2]:
         ceiling = gates.unscored(f"There are no runs of {', '.join(missing)}. In the rest: {ceiling.reason}")
     if lacking := _lacking_seeds(r2):
         return {"H1": ceiling, "H2": gates.unscored(lacking)}
     scored = [each for each in _comparisons(r2) if each.is_scored]
-    return {"H1": ceiling, "H2": gates.decodable(np.array([c.gaps for c in scored]), [c.band for c in scored])}
+    gaps = np.array([each.gaps for each in scored]) if scored else np.empty((0, len("RGB")))
+    return {"H1": ceiling, "H2": gates.decodable(gaps, [each.band for each in scored])}
 
 
 def _lacking_seeds(r2: dict[str, xr.DataArray]) -> str | None:
@@ -93,7 +111,7 @@ def _maps(r2: dict[str, xr.DataArray]) -> Section:
         draw = partial(ah.plot.probe_traces, values, own=TARGETS[target])
         return Panel(f"The color of {target}", f"{alt}and {number(own[-1], 2)} in the last slice.", draw)
 
-    items: list[Any] = [
+    items: list[Item] = [
         "At each site, ridge probes decode the R, G and B of both operands and the answer. To score a channel at a "
         "level, every line with that level in any role leaves the fit. Bars show each channel's seed-mean R² in its "
         "color, whiskers span the seeds, negative scores are drawn at 0, and the decoded token is in bold. The answer "
@@ -111,21 +129,25 @@ def _maps(r2: dict[str, xr.DataArray]) -> Section:
     return Section("The maps", items)
 
 
-def _ceiling(r2: dict[str, xr.DataArray], figures: dict[str, Any]) -> Section:
+def _ceiling(r2: dict[str, xr.DataArray], figures: dict[str, Cell]) -> Section:
     before = xr.Dataset({name: _before_op2(each) for name, each in r2.items()}).to_dataarray("condition")
-    constant, from_op1 = before.sel(slice=0, position=1), before.sel(position=0)
-    rows = [
-        {"condition": name, "highest": float(before.sel(condition=name).max())}
-        | {"at the constant site": float(constant.sel(condition=name).mean())}
-        | {"lowest from op1": float(from_op1.sel(condition=name).min())}
-        | {"highest from op1": float(from_op1.sel(condition=name).max())}
+    constant = before.sel(slice=0, position=1)
+    from_op1 = before.sel(position=0)
+    rows: list[Row] = [
+        {
+            "condition": name,
+            "highest": float(before.sel(condition=name).max()),
+            "at the constant site": float(constant.sel(condition=name).mean()),
+            "lowest from op1": float(from_op1.sel(condition=name).min()),
+            "highest from op1": float(from_op1.sel(condition=name).max()),
+        }
         for name in r2
     ]
     figures["op2 R² at a constant site"] = number(float(constant.mean()), 4)
     figures["op2 R² from the op1 position"] = (
         f"{number(float(from_op1.min()), 2)} to {number(float(from_op1.max()), 2)}"
     )
-    items: list[Any] = [
+    items: list[Item] = [
         "This checks the protocol. Before op2 a state knows only op1, which caps R² at 0.086. A probe with no "
         "information scores below 0 under this holdout: + in the embedding never varies, and shows by how much.",
         Table("before_op2", "Seed-mean R² for op2, at the op1 and + positions of every slice.", rows),
@@ -137,9 +159,10 @@ def _decodability(r2: dict[str, xr.DataArray]) -> Section:
     title = "Decodability under anchoring"
     if _lacking_seeds(r2):
         return Section(title, [], "H2")
-    readings, deficits = [], []
+    readings: list[Row] = []
+    deficits: list[Row] = []
     for each in _comparisons(r2):
-        where = {"target": each.target, "site": f"slice {each.site['slice']}, {each.anchored.role.item()}"}
+        where: Row = {"target": each.target, "site": f"slice {each.site['slice']}, {each.anchored.role.item()}"}
         for name, values in r2.items():
             at_site = each.control if name == CONTROL else values.sel(each.site)
             readings.append(where | {"condition": name} | {c: Spread.of(at_site.sel(channel=c)) for c in "RGB"})
@@ -149,7 +172,7 @@ def _decodability(r2: dict[str, xr.DataArray]) -> Section:
             | {f"Δ{channel}": float(gap) for channel, gap in zip("RGB", each.gaps, strict=True)}
             | {"band": each.band, "status": "scored" if each.is_scored else "unscored"}
         )
-    items: list[Any] = [
+    items: list[Item] = [
         f"For each target, seed {int(r2[CONTROL].seed[0])} of the control picks its best site, and takes no further "
         "part. Δ is the other control seeds' mean R² minus the full recipe's, so a positive Δ is a cost. The band is "
         "twice the pooled between-seed standard deviation.",
@@ -174,7 +197,8 @@ def _off_key(runs: Conditions) -> Section:
     curves = xr.Dataset(predicted).to_dataarray("condition").groupby(level).mean()
     curves = named(curves, "predicted R level of op2").assign_coords(level=named(curves.level, "R level of op1"))
     ideal = xr.DataArray(2 + np.arange(6) % 2, name="best possible")
-    spread, mean = float((curves.max("condition") - curves.min("condition")).max()), curves.mean("condition").values
+    spread = float((curves.max("condition") - curves.min("condition")).max())
+    mean = curves.mean("condition").values
     panel = Panel(
         "Predicting op2 from op1's embedding",
         f"A curve for each condition, going on average from {number(mean[0], 1)} to {number(mean[-1], 1)}, and a "
@@ -186,7 +210,7 @@ def _off_key(runs: Conditions) -> Section:
         | {f"level {at}": value for at, value in enumerate(curves.sel(condition=name).values.tolist())}
         for name in runs
     ]
-    items: list[Any] = [
+    items: list[Item] = [
         "Operands match in parity, so the best guess at op2's level alternates between 2 and 3. The conditions' "
         f"out-of-fold predictions differ from one another by at most {number(spread, 2)} levels.",
         Figure("The mean out-of-fold prediction of op2's R level, for each R level of op1.", [panel]),
@@ -195,41 +219,47 @@ def _off_key(runs: Conditions) -> Section:
     return Section("E1: The off-key prediction", items)
 
 
-def _channels_against_alignment(runs: Conditions, figures: dict[str, Any]) -> Section:
+def _channels_against_alignment(runs: Conditions, figures: dict[str, Cell]) -> Section:
     title = "E2: Decoded channels against alignment"
-    rows: list[dict[str, Any]] = []
+    rows: list[Row] = []
+    of_red: list[float] = []
+    of_others: list[float] = []
     for name, run in runs.items():
         if name != CONTROL:
             alignment = run.color_alignment.mean(["seed", "slice"])
             r = xr.corr(_at_op1(run, "op1").mean("slice"), alignment, "color")
             graded = float(xr.corr(alignment, _per_color(ah.colors.SIMILARITY)))
-            channels: dict[str, Any] = {f"decoded {channel}": float(r.sel(channel=channel)) for channel in "RGB"}
-            rows.append({"condition": name} | channels | {"similarity to red": graded})
+            channels = {f"decoded {channel}": float(r.sel(channel=channel)) for channel in "RGB"}
+            rows.append({"condition": name, **channels, "similarity to red": graded})
+            of_red.append(channels["decoded R"])
+            of_others += [channels["decoded G"], channels["decoded B"]]
     if not rows:
         return Section(title, ["This needs anchored runs, and there are none."])
-    figures["correlation of decoded R with alignment"] = float(np.mean([row["decoded R"] for row in rows]))
-    others = [row[f"decoded {channel}"] for row in rows for channel in "GB"]
-    figures["correlation of decoded G and B with alignment"] = float(np.mean(others))
+    figures["correlation of decoded R with alignment"] = float(np.mean(of_red))
+    figures["correlation of decoded G and B with alignment"] = float(np.mean(of_others))
     caption = "Correlations with alignment over the 216 colors, at op1, as means over seeds and slices."
     return Section(title, [Table("channels_against_alignment", caption, rows)])
 
 
-def _drag(runs: Conditions, figures: dict[str, Any]) -> Section:
+def _drag(runs: Conditions, figures: dict[str, Cell]) -> Section:
     similarity = ah.colors.SIMILARITY
     of_partners = _per_color(np.bincount(LINES.op2, similarity[LINES.op1]) / np.bincount(LINES.op2))
-    rows: list[dict[str, Any]] = []
+    rows: list[Row] = []
+    drags: list[float] = []
     for name, run in runs.items():
         error = _at_op1(run, "op1").sel(slice=0) - _per_color(ah.colors.RGB)
+        drag = float(abs(xr.corr(error, of_partners, "color")).max())
+        own = float(xr.corr(error.sel(channel="R"), _per_color(similarity)))
+        drags.append(drag)
         rows.append(
             {
                 "condition": name,
-                "largest |r| with the partners' mean": float(abs(xr.corr(error, of_partners, "color")).max()),
+                "largest |r| with the partners' mean": drag,
+                "r of the R error with the color's own": own,
             }
-            | {"r of the R error with the color's own": float(xr.corr(error.sel(channel="R"), _per_color(similarity)))}
         )
-    largest = max(row["largest |r| with the partners' mean"] for row in rows)
-    figures["largest |r| of probe error with the partner mean"] = largest
-    items: list[Any] = [
+    figures["largest |r| of probe error with the partner mean"] = max(drags)
+    items: list[Item] = [
         "If labels dragged the partners of red colors along, a probe's errors would follow how red those partners are.",
         Table("drag", "Errors in decoding op1 from its embedding, correlated with similarity to red.", rows),
     ]
@@ -238,9 +268,13 @@ def _drag(runs: Conditions, figures: dict[str, Any]) -> Section:
 
 def _late_slices(r2: dict[str, xr.DataArray]) -> Section:
     own = {name: each.sel(target="op2", position=TARGETS["op2"]).mean("channel") for name, each in r2.items()}
-    rows = [
-        {"condition": name, "embedding": Spread.of(each.isel(slice=0)), "last slice": Spread.of(each.isel(slice=-1))}
-        | {"last slice, published": LATE_OP2_R2[name]}
+    rows: list[Row] = [
+        {
+            "condition": name,
+            "embedding": Spread.of(each.isel(slice=0)),
+            "last slice": Spread.of(each.isel(slice=-1)),
+            "last slice, published": LATE_OP2_R2[name],
+        }
         for name, each in own.items()
     ]
     caption = "R² for op2 at its own position, as a mean over channels. The authors added this after seeing their data."

@@ -5,13 +5,14 @@ import io
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 import anchor_hooks as ah
+from anchor_adapters.io.container import Document
 from anchor_hooks.colors.studies.gates import Verdict
 from anchor_hooks.colors.studies.statistics import plain
 
@@ -25,6 +26,7 @@ class Spread(NamedTuple):
 
     @staticmethod
     def of(values: xr.DataArray) -> "Spread":
+        """The mean and range of all the values."""
         return Spread(float(values.mean()), float(values.min()), float(values.max()))
 
 
@@ -33,22 +35,33 @@ class Swatch(str):
 
     @staticmethod
     def of(color: int) -> "Swatch":
+        """The swatch for an index in the palette."""
         return Swatch(ah.colors.NAMES[color])
+
+
+Cell = str | int | float | Spread | None
+Row = dict[str, Cell]
+"""A table's cells, by column."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """Rows under a caption. `key` names it in results.json, and a `folded` one starts closed."""
+
     key: str
     caption: str
-    rows: Sequence[Mapping[str, Any]]
+    rows: Sequence[Mapping[str, Cell]]
     folded: bool = False
 
-    def as_json(self) -> list[dict[str, Any]]:
+    def as_json(self) -> list[Document]:
+        """The rows, as results.json holds them."""
         return [{name: _json_cell(cell) for name, cell in row.items()} for row in self.rows]
 
 
 @dataclass(frozen=True)
 class Panel:
+    """One image of a figure, with its alternative text."""
+
     title: str
     alt: str
     draw: Callable[[Axes], Axes]
@@ -70,14 +83,21 @@ class Figure:
         for panel, canvas, ax in zip(self.panels, canvases, axes, strict=True):
             if self.share_y:
                 ax.set_ylim(min(lows), max(highs))
-            canvas.savefig(file := io.BytesIO(), format="png", pil_kwargs={"compress_level": 4})
+            file = io.BytesIO()
+            canvas.savefig(file, format="png", pil_kwargs={"compress_level": 4})
             yield panel, "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+Item = str | Table | Figure
+"""A paragraph, a table or a figure."""
 
 
 @dataclass(frozen=True)
 class Section:
+    """A titled run of items, under the verdict of its `hypothesis` if it has one."""
+
     title: str
-    items: Sequence[str | Table | Figure]
+    items: Sequence[Item]
     hypothesis: str | None = None
 
 
@@ -88,7 +108,7 @@ class Chapter:
     title: str
     verdicts: dict[str, Verdict]
     sections: list[Section] = field(default_factory=list)
-    figures: dict[str, Any] = field(default_factory=dict)
+    figures: dict[str, Cell] = field(default_factory=dict)
 
 
 def named(values: xr.DataArray, name: str) -> xr.DataArray:
@@ -97,10 +117,11 @@ def named(values: xr.DataArray, name: str) -> xr.DataArray:
 
 
 def number(value: float, digits: int = 3) -> str:
+    """A value as the report prints it."""
     return f"{value:z.{digits}f}".replace("-", "−") if math.isfinite(value) else "undefined"
 
 
-def _json_cell(cell: Any) -> Any:
+def _json_cell(cell: Cell) -> object:
     if isinstance(cell, Spread):
         return {name: plain(value) for name, value in cell._asdict().items()}
     return plain(cell) if isinstance(cell, float) else cell

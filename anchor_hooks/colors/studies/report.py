@@ -2,11 +2,11 @@
 
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any
 
 import jinja2
 import xarray as xr
 
+from anchor_adapters.io.container import Document
 from anchor_adapters.io.files import Location, PathLike, reading
 from anchor_hooks.colors.studies import decodability, gates, overview, published
 from anchor_hooks.colors.studies.page import Chapter, Table, number
@@ -18,15 +18,22 @@ from anchor_hooks.colors.studies.suppression import hypotheses
 class Study:
     """What `ah.run_study` gives. It renders as the report in a notebook.
 
-    `arrays` holds a Dataset over seeds for each `<part>-<condition>`, and all else is computed from those.
+    Args:
+        arrays: A Dataset over seeds for each `<part>-<condition>`. All else is computed from those.
+        about: Which studies were carried out, and on which runs.
     """
 
-    def __init__(self, arrays: dict[str, xr.Dataset], about: dict[str, Any]) -> None:
-        self.arrays, self.about = arrays, about
+    def __init__(self, arrays: dict[str, xr.Dataset], about: Document) -> None:
+        self.arrays = arrays
+        self.about = about
 
     @staticmethod
     def open(folder: PathLike) -> "Study":
-        """Reopen a saved study."""
+        """Reopen a saved study.
+
+        Args:
+            folder: Where it was saved, or its results.json.
+        """
         location = Location.of(folder)
         location = Location(location.fs, location.path.removesuffix("/results.json"))
         study = Study(*read_folder(location))
@@ -35,7 +42,7 @@ class Study:
         return study
 
     @cached_property
-    def verdicts(self) -> dict[str, dict[str, dict[str, Any]]]:
+    def verdicts(self) -> dict[str, dict[str, Document]]:
         """By study and hypothesis: the `verdict`, its deciding `figure`, `reason` and `gate`, and the published one."""
         return {
             study: {
@@ -48,13 +55,14 @@ class Study:
         }
 
     @cached_property
-    def tables(self) -> dict[str, list[dict[str, Any]]]:
+    def tables(self) -> dict[str, list[Document]]:
         """Every table in the report, as rows."""
         items = [item for chapter in self._chapters.values() for section in chapter.sections for item in section.items]
         return {table.key: table.as_json() for table in (*self._overview, *items) if isinstance(table, Table)}
 
     @cached_property
     def html(self) -> str:
+        """The report, as one self-contained page."""
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
         )
@@ -63,7 +71,11 @@ class Study:
         return environment.get_template("report.html.j2").render(about=self.about, **context)
 
     def save(self, folder: PathLike) -> None:
-        """Write report.html, results.json and arrays/*.nc. Earlier files are replaced only once all are written."""
+        """Write report.html, results.json and arrays/*.nc. Earlier files are replaced only once all are written.
+
+        Args:
+            folder: Where they go. It is refused if that would replace a file that no study wrote.
+        """
         results = {"about": self.about, "verdicts": self.verdicts, "tables": self.tables}
         write_folder(folder, self.arrays, results, self.html)
 
@@ -85,7 +97,8 @@ class Study:
 
     @cached_property
     def _chapters(self) -> dict[str, Chapter]:
-        scores, chapters = self._part("suppression"), {}
+        scores = self._part("suppression")
+        chapters = {}
         if "suppression" in self.about["studies"]:
             chapters["suppression"] = hypotheses.chapter(scores.get(published.ANCHORED), scores.get(published.CONTROL))
         if "probes" in self.about["studies"]:

@@ -1,21 +1,21 @@
 """One checkpoint's scores, as JSON or as a table for a terminal."""
 
-from typing import Any
-
 import xarray as xr
 
+from anchor_adapters.io.container import Document
 from anchor_hooks.colors.studies.statistics import GROUP_MEANS, plain, summarize
 
 
-def as_json(scores: xr.Dataset) -> dict[str, Any]:
+def as_json(scores: xr.Dataset) -> Document:
     """One checkpoint's statistics by intervention. Maps are `[slice][position]`."""
     summary = summarize(scores)
 
-    def keyed(values: xr.DataArray) -> dict[str, Any]:
-        return dict(zip(values[values.dims[0]].values.tolist(), plain(values), strict=True))
+    def keyed(values: xr.DataArray) -> Document:
+        labels = values[values.dims[0]].values.tolist()
+        return dict(zip(labels, map(plain, values.values), strict=True))
 
     clean = summary.sel(edit="clean")
-    document: dict[str, Any] = {
+    document: Document = {
         "clean": {
             "accuracy": keyed(clean.accuracy),
             "response": keyed(clean.response),
@@ -32,12 +32,15 @@ def as_json(scores: xr.Dataset) -> dict[str, Any]:
 
 
 def as_text(scores: xr.Dataset) -> str:
+    """Accuracy and damage by intervention, then any probe maps."""
     summary = summarize(scores).sel(group=["red", "nonred"])
-    clean, names = summary.accuracy.sel(edit="clean").values, summary.edit.values[1:]
+    clean = summary.accuracy.sel(edit="clean").values
+    names = summary.edit.values[1:]
     width = max(len("intervention"), *map(len, names))
     lines = [f"{'intervention':<{width}}   red accuracy   non-red accuracy   red damage   non-red damage"]
     for name in names:
-        accuracy, damage = summary.accuracy.sel(edit=name).values, summary.damage.sel(edit=name).values
+        accuracy = summary.accuracy.sel(edit=name).values
+        damage = summary.damage.sel(edit=name).values
         red, nonred = (f"{before:.3f} → {after:.3f}" for before, after in zip(clean, accuracy, strict=True))
         lines.append(f"{name:<{width}}{red:>15}{nonred:>19}{damage[0]:>z13.3f}{damage[1]:>z17.3f}")
     for target in scores.target.values if "strict_r2" in scores else ():

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,10 @@ TARGETS = {"op1": 0, "op2": 2, "ans": 4}
 def score(model: ah.NGPT, *, posthoc: bool = False, probes: bool = False) -> xr.Dataset:
     """The clean pass and the nine anchored arms on the probe set, line by line.
 
-    `posthoc` adds both tiers of fitted directions, and `probes` the probe map, as `strict_r2`.
+    Args:
+        model: A model of the color task.
+        posthoc: Whether to add both tiers of fitted directions.
+        probes: Whether to add the probe map, as `strict_r2`.
     """
     run = Scorer(model)
     scores = run.interventions(arms.anchored_arms(run.red) | (run.fitted_tiers() if posthoc else {}))
@@ -32,7 +34,7 @@ def by_group(values: xr.DataArray) -> xr.DataArray:
     return mean_over(values, "group", GROUPS)
 
 
-def mean_over(values: xr.DataArray, dim: str, subsets: Mapping[Any, np.ndarray]) -> xr.DataArray:
+def mean_over(values: xr.DataArray, dim: str, subsets: Mapping[str, np.ndarray]) -> xr.DataArray:
     """The mean over each of several sets of lines, given as masks."""
     masks = np.stack(list(subsets.values()))
     weights = xr.DataArray(masks / masks.sum(1, keepdims=True), {dim: list(subsets)}, (dim, "line"))
@@ -40,21 +42,27 @@ def mean_over(values: xr.DataArray, dim: str, subsets: Mapping[Any, np.ndarray])
 
 
 class Scorer:
+    """The measurements of one model, which share its clean pass over the probe set."""
+
     def __init__(self, model: ah.NGPT) -> None:
         ah.colors.check_vocabulary(model)
-        self.model, self.red = model, arms.red_axis(model)
+        self.model = model
+        self.red = arms.red_axis(model)
         self.slices = range(model.cfg.n_layers + 1)
         self.clean = ah.cache_stream(model, LINES.tokens)
 
     @cached_property
     def alignment(self) -> xr.DataArray:
+        """The clean alignment with the red axis, by (slice, line, position)."""
         return ah.alignment(self.clean, self.red)
 
     def fitted_tiers(self) -> dict[str, ah.Edit]:
+        """Projections of the directions fitted to this model's clean states, by name."""
         stream = [self.clean["resid_pre", 0], *(self.clean["resid_post", layer] for layer in self.slices[:-1])]
         return arms.fitted_tiers(self.red, stream, LINES)
 
-    def interventions(self, edits: Mapping[str, Any]) -> xr.Dataset:
+    def interventions(self, edits: Mapping[str, arms.Arm]) -> xr.Dataset:
+        """Score the clean pass and each arm, line by line, and enforce the edits' contract."""
         is_syntax = torch.from_numpy(~np.isin(np.arange(self.model.cfg.d_vocab), ah.colors.TOKENS))
         metrics = {
             "response": ah.metrics.response(LINES.answer_tokens),

@@ -1,11 +1,10 @@
 """From line-by-line scores to the suppression study's statistics."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 
 import anchor_hooks as ah
+from anchor_adapters.inputs import Array
 from anchor_hooks.colors.studies.scoring import GROUPS, LINES, by_group, mean_over
 
 KINDS = ("true", "red_operand", "visible_operand", "neighbor", "other")
@@ -45,7 +44,7 @@ def noise_floor(a: xr.DataArray, b: xr.DataArray) -> float:
     return float(2 * np.sqrt((seed_variance(a).mean() + seed_variance(b).mean()) / 2))
 
 
-def plain(values: Any) -> Any:
+def plain(values: Array | None) -> object:
     """Numbers for JSON, which has no NaN."""
     array = np.asarray(values)
     if array.dtype.kind == "f":
@@ -54,7 +53,8 @@ def plain(values: Any) -> Any:
 
 
 def _red_answers(scores: xr.Dataset) -> dict[str, xr.DataArray]:
-    decoded, red = scores.prediction.isel(line=GROUPS["red"]).transpose(..., "line"), LINES[GROUPS["red"]]
+    decoded = scores.prediction.isel(line=GROUPS["red"]).transpose(..., "line")
+    red = LINES[GROUPS["red"]]
     is_color = np.isin(decoded.values, ah.colors.TOKENS)
     color = np.where(is_color, np.searchsorted(ah.colors.TOKENS, decoded.values), -1)
     is_neighbor = is_color & (abs(ah.colors.LEVELS[color] - ah.colors.LEVELS[red.answer]).max(-1) <= 1)

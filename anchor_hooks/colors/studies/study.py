@@ -1,8 +1,8 @@
 """Running the studies over many checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from operator import attrgetter
 
 import xarray as xr
 
@@ -29,10 +29,17 @@ def run_study(
     backend: str | None = None,
     progress: bool = True,
 ) -> Study:
-    """Carry out "suppression", "probes" or by default both, and with `out` save the report in that folder.
+    """Carry out the published studies.
 
-    `runs` is a folder or a store of checkpoints named `<condition>-s<seed>`; by default, the bundled ones. `quick`
-    takes one seed of each condition. Runs are scored in this process unless `jobs` or a joblib backend says otherwise.
+    Args:
+        which: "suppression" or "probes". By default, both.
+        out: A folder to save the report in.
+        runs: A folder or a store of checkpoints named `<condition>-s<seed>`. By default, the bundled ones.
+        quick: Whether to take only one seed of each condition.
+        jobs: How many runs to score at a time. They are scored in this process unless this or a joblib backend says
+            otherwise.
+        backend: A joblib backend, such as "loky" or "dask". By default, the active one.
+        progress: Whether to show a progress bar.
     """
     if which is not None and which not in STUDIES:
         raise ah.AnchorHooksError(f"There is no study {brief(which)}. Choose {' or '.join(STUDIES)}, or leave it out.")
@@ -68,7 +75,8 @@ def run_study(
 
 def _measure(checkpoint: Checkpoint, condition: str, studies: Sequence[str]) -> dict[str, xr.Dataset]:
     model = ah.NGPT(checkpoint)
-    run, placement = Scorer(model), ah.colors.placement(model)
+    run = Scorer(model)
+    placement = ah.colors.placement(model)
     parts = {}
     if "suppression" in studies and condition == ANCHORED:
         parts["suppression"] = run.interventions(arms.anchored_arms(run.red)).assign(run.depth_and_site_maps())
@@ -80,16 +88,17 @@ def _measure(checkpoint: Checkpoint, condition: str, studies: Sequence[str]) -> 
     return parts | {"placement": placement}
 
 
-def _choose(source: PathLike | None, conditions: Any, quick: bool) -> tuple[list[Run], list[str]]:
+def _choose(source: PathLike | None, conditions: Collection[str], quick: bool) -> tuple[list[Run], list[str]]:
     """The runs to score, by condition and seed, and the names of those that belong to no condition."""
     found = [run if run.condition else _named_by_provenance(run) for run in as_published(ah.find_runs(source))]
     chosen = []
     for condition in conditions:
-        by_seed: dict[Any, Run] = {}
+        by_seed: dict[int | None, Run] = {}
         for run in (run for run in found if run.condition == condition):
             if (twin := by_seed.setdefault(run.seed, run)) is not run:
                 raise ah.AnchorHooksError(f"{twin.location} and {run.location} are the same seed. Move one away.")
-        chosen += [by_seed[seed] for seed in sorted(by_seed)[: 1 if quick else None]]
+        in_order = sorted(by_seed.values(), key=attrgetter("seed"))
+        chosen += in_order[:1] if quick else in_order
     if not chosen:
         raise ah.AnchorHooksError(
             f"{source} holds no run of {', '.join(conditions)}. Name each file <condition>-s<seed>, as in "
@@ -101,14 +110,15 @@ def _choose(source: PathLike | None, conditions: Any, quick: bool) -> tuple[list
 def _named_by_provenance(run: Run) -> Run:
     """A file from our trainer knows its condition and seed, whatever it has been renamed to."""
     provenance = run.checkpoint().provenance
-    return (
-        replace(run, condition=provenance["recipe"]["name"], seed=provenance["seed"]) if "recipe" in provenance else run
-    )
+    if "recipe" not in provenance:
+        return run
+    return replace(run, condition=provenance["recipe"]["name"], seed=provenance["seed"])
 
 
 def _departures(run: Run, checkpoint: Checkpoint) -> list[str]:
     """The settings in which a run from our trainer differs from the condition that it is named for."""
-    published, recipe = ah.Recipe.published(str(run.condition)).describe(), checkpoint.provenance.get("recipe", {})
+    published = ah.Recipe.published(str(run.condition)).describe()
+    recipe = checkpoint.provenance.get("recipe", {})
     differing = [name for name in published if name != "name" and recipe.get(name, published[name]) != published[name]]
     return differing + ["ablated weights"] * ("ablated" in checkpoint.provenance)
 

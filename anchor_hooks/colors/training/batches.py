@@ -21,6 +21,8 @@ PAD = 0
 
 
 class Batch(NamedTuple):
+    """Crops of the corpus, with the tokens that each concept's anchor pulls on."""
+
     inputs: Int[Tensor, "crop column"]
     targets: Int[Tensor, "crop column"]
     line: Int[Tensor, "crop column"]
@@ -30,13 +32,15 @@ class Batch(NamedTuple):
 
 @functools.cache
 def corpus() -> Lines:
+    """The lines that every run trains on, in order."""
     lines = training_lines()
     return lines[np.random.default_rng(0).integers(len(lines), size=CORPUS_LINES)]
 
 
 def sample_batch(recipe: Recipe, seed: int, step: int) -> Batch:
     """A function of its arguments alone, so a resumed run sees what an unbroken one would."""
-    rng, lines = np.random.default_rng([seed, step]), corpus()
+    rng = np.random.default_rng([seed, step])
+    lines = corpus()
     last_start = int(TRAIN_SHARE * CORPUS_LINES * LINE_TOKENS) - CROP_TOKENS - 1
     offsets = rng.integers(last_start + 1, size=(CROPS, 1)) + np.arange(CROP_TOKENS + 1)
     pads = rng.integers(1, MOST_PADS + 1, size=(CROPS, 1)) * (rng.random((CROPS, 1)) < PADDED_SHARE)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from anchor_adapters.errors import AnchorHooksError, brief, did_you_mean, real_number, whole_number
+from anchor_adapters.io.container import Document
 from anchor_adapters.ngpt.architecture import Architecture
 from anchor_hooks.colors.palette import NAMES, RGB, redness
 
@@ -16,9 +17,14 @@ MAX_EPOCHS = 10_000
 
 @dataclass(frozen=True, init=False, repr=False)
 class Concept:
-    """A function from a color's `(r, g, b)` on the unit cube to 0..1, and the axis to anchor it on.
+    """A property of colors, and the axis to anchor it on.
 
     Only the function's values are kept, so a recipe can be compared, stored and sent to a cluster.
+
+    Args:
+        function: From a color's `(r, g, b)` on the unit cube to 0..1.
+        axis: Which coordinate of the residual stream it goes on.
+        name: By default, the function's.
     """
 
     name: str
@@ -42,16 +48,27 @@ class Concept:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults are the published recipe, `either-t100`. Runs are saved as `<name>-s<seed>.safetensors`."""
+    """What to train. The defaults are the published recipe, `either-t100`.
+
+    Args:
+        name: Runs are saved as `<name>-s<seed>.safetensors`.
+        concepts: What to anchor, each on an axis of its own.
+        anchor_weight: The anchor term's peak weight. At 0 the model is un-anchored.
+        anti_subspace_ratio: The anti-subspace term's weight, relative to the published schedule for this
+            `anchor_weight`.
+        labels: Which operand can earn a line its label: "either", or only "op1".
+        temperature: The pooled anchor's τ, or None for the flat anchor.
+        tied: Whether the embedding and the unembedding share their weights.
+        epochs: How long to train. The schedules scale with this.
+        learning_rate: The peak learning rate.
+    """
 
     name: str = "custom"
     concepts: tuple[Concept, ...] = (Concept(redness),)
     anchor_weight: float = 0.1
     anti_subspace_ratio: float = 1.0
-    """The anti-subspace term's weight, relative to the published schedule for this `anchor_weight`."""
     labels: Literal["either", "op1"] = "either"
     temperature: float | None = 0.1
-    """The pooled anchor's τ, or None for the flat anchor."""
     tied: bool = True
     epochs: int = 100
     learning_rate: float = 1e-2
@@ -79,48 +96,78 @@ class Recipe:
 
     @staticmethod
     def published(condition: str) -> "Recipe":
+        """The recipe of a published condition.
+
+        Args:
+            condition: "lam0", "lam0.1", "end90-hold30" or "either-t100".
+        """
         if condition not in _PUBLISHED:
             raise AnchorHooksError(
                 f"There is no condition {brief(condition)}. The published ones are {', '.join(_PUBLISHED)}."
                 + did_you_mean(str(condition), _PUBLISHED)
             )
-        return Recipe(condition, **_PUBLISHED[condition])
+        return _PUBLISHED[condition]
 
     def replace(self, **changes: Any) -> "Recipe":
+        """A copy with some settings changed.
+
+        Args:
+            **changes: The new values, by name.
+        """
         return replace(self, **changes)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Document:
         """As stored in a run's provenance."""
         concepts = [asdict(concept) | {"strengths": list(concept.strengths)} for concept in self.concepts]
         return asdict(self) | {"concepts": concepts}
 
     @property
     def architecture(self) -> Architecture:
+        """The shape of the model that this trains."""
         return Architecture(tie_embeddings=self.tied)
 
     @property
     def steps(self) -> int:
+        """How many optimizer steps a run takes."""
         return self.epochs * STEPS_PER_EPOCH
 
     def learning_rate_at(self, step: int) -> float:
+        """The learning rate: a linear warm-up over the first tenth of the run, then a cosine decay.
+
+        Args:
+            step: The optimizer step, from 0.
+        """
         done = step / self.steps
         height = done / 0.1 if done < 0.1 else (1 + math.cos(math.pi * (done - 0.1) / 0.9)) / 2
         return self.learning_rate * (0.01 + 0.99 * height)
 
     def anchor_weight_at(self, step: int) -> float:
+        """The anchor term's weight, which rises over the first tenth of the run and falls over the last.
+
+        Args:
+            step: The optimizer step, from 0.
+        """
         done = step / self.steps
         return self.anchor_weight * _smoothstep(done / 0.1) * _ending(done)
 
     def anti_subspace_weight_at(self, step: int) -> float:
+        """The anti-subspace term's weight, which starts high and falls throughout the run.
+
+        Args:
+            step: The optimizer step, from 0.
+        """
         done = step / self.steps
         return self.anchor_weight * self.anti_subspace_ratio * (2.5 - 2.2 * _smoothstep(done / 0.9)) * _ending(done)
 
 
-_PUBLISHED: dict[str, dict[str, Any]] = {
-    "lam0": {"anchor_weight": 0.0},
-    "lam0.1": {"labels": "op1", "temperature": None, "anti_subspace_ratio": 0.0},
-    "end90-hold30": {"labels": "op1", "temperature": None},
-    "either-t100": {},
+_PUBLISHED = {
+    recipe.name: recipe
+    for recipe in (
+        Recipe("lam0", anchor_weight=0.0),
+        Recipe("lam0.1", labels="op1", temperature=None, anti_subspace_ratio=0.0),
+        Recipe("end90-hold30", labels="op1", temperature=None),
+        Recipe("either-t100"),
+    )
 }
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from anchor_adapters.errors import AnchorHooksError
-from anchor_adapters.io.container import Format
+from anchor_adapters.io.container import Document, Format
 from anchor_adapters.io.files import PathLike, local_path, reading, write_atomically
 from anchor_adapters.ngpt.model import NGPT
 from anchor_adapters.ngpt.runs import load
@@ -16,10 +15,12 @@ from anchor_hooks.colors.training.recipe import Recipe
 from anchor_hooks.colors.training.stepper import Stepper
 
 RESUME_FORMAT = Format("training_state", version=1)
-History = list[dict[str, Any]]
+History = list[Document]
 
 
 class RunFiles:
+    """The files of one recipe and seed in the folder `out`."""
+
     def __init__(self, out: PathLike, recipe: Recipe, seed: int) -> None:
         self.identity = recipe.describe() | {"seed": seed}
         self.checkpoint = local_path(out) / f"{recipe.name}-s{seed}.safetensors"
@@ -43,6 +44,7 @@ class RunFiles:
         Path(lock.lock_file).unlink(missing_ok=True)  # safe now: whoever comes next finds the finished run
 
     def finished(self) -> NGPT | None:
+        """The finished run, if there is one. A run of another recipe under this name is refused."""
         if not self.checkpoint.exists():
             return None
         model = load(self.checkpoint)
@@ -50,14 +52,17 @@ class RunFiles:
         return model
 
     def finish(self, model: NGPT) -> None:
+        """Save the finished run, and drop the state for resuming it."""
         model.save(self.checkpoint)
         self.partial.unlink(missing_ok=True)
 
     def save_progress(self, stepper: Stepper, history: History) -> None:
+        """Save what `resume` needs."""
         document = {"identity": self.identity, "history": history}
         write_atomically({self.partial: RESUME_FORMAT.pack(document, stepper.state())})
 
     def resume(self, stepper: Stepper) -> History:
+        """Put any saved state into `stepper`, and return the epochs done so far."""
         if not self.partial.exists():
             return []
         with reading(self.partial):
@@ -66,7 +71,7 @@ class RunFiles:
         stepper.restore(tensors)
         return document["history"]
 
-    def _check_same(self, path: Path, found: dict[str, Any]) -> None:
+    def _check_same(self, path: Path, found: Document) -> None:
         if differing := [name for name, value in self.identity.items() if name not in found or found[name] != value]:
             raise AnchorHooksError(
                 f"{path} holds a run of a different recipe (it differs in {', '.join(differing)}), and is left as it "

@@ -4,7 +4,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -20,7 +19,10 @@ from anchor_hooks.edits.losses import Anchor, AntiSubspace
 from anchor_hooks.subspaces.subspace import Subspace
 
 # The C++ wrapper releases the GIL, which lets the shards' threads overlap.
-_CPU_OPTIONS: dict[str, Any] = {"cpp_wrapper": True, "cpp.enable_floating_point_contract_flag": "fast"}
+_CPU_OPTIONS: dict[str, str | int | bool | Callable[..., object]] = {
+    "cpp_wrapper": True,
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
 _ONE_RUN_AT_A_TIME = threading.RLock()
 
 
@@ -41,7 +43,9 @@ class Stepper:
     """
 
     def __init__(self, model: NGPT, recipe: Recipe, seed: int, products: torch.dtype | None = None) -> None:
-        self.model, self.recipe, self.seed = model, recipe, seed
+        self.model = model
+        self.recipe = recipe
+        self.seed = seed
         self.device = model.W_E.device
         self.parameters = list(model.parameters())
         self.optimizer = torch.optim.Adam(self.parameters, betas=(0.9, 0.95), fused=True)
@@ -52,7 +56,7 @@ class Stepper:
         self.shards = 2 if self.device.type == "cpu" else 1
         self._block: Callable[..., States] = Block.forward
         self._terms: Callable[..., Tensor] = Stepper._loss_terms
-        self._map: Callable[..., Iterator[Any]] = map
+        self._map: Callable[..., Iterator[tuple[Tensor, ...]]] = map
 
     @contextmanager
     def running(self, compile: bool) -> Iterator[None]:
@@ -85,12 +89,14 @@ class Stepper:
         }
 
     def restore(self, state: dict[str, Tensor]) -> None:
+        """Take up the weights and moments that `state` gave."""
         for name, parameter in self.model.named_parameters():
             parameter.detach().copy_(state[f"{name}/weight"])
             moments = ("step", "exp_avg", "exp_avg_sq")
             self.optimizer.state[parameter] = {part: state[f"{name}/{part}"].to(self.device) for part in moments}
 
     def gradients(self, batch: Batch, anchor_weight: float, anti_weight: float) -> tuple[Tensor, list[Tensor]]:
+        """A batch's loss terms, and each parameter's gradient of their weighted sum."""
         parts = (part.to(self.device).chunk(self.shards) for part in batch)
         shards = [Batch(*shard) for shard in zip(*parts, strict=True)]
         counts = torch.stack([self._counts(shard) for shard in shards])
@@ -110,8 +116,10 @@ class Stepper:
     def _loss_terms(self, stream: list[States], batch: Batch) -> Float[Tensor, " term"]:
         logits = self.context.linear(self.model.unembed.W_U.T, stream[-1])
         is_target = torch.arange(len(logits), device=logits.device)[:, None, None] == batch.targets
-        surprise, scored = logits.logsumexp(0) - (logits * is_target).sum(0), batch.targets != PAD
-        anchor_terms, anti_subspace = [], logits.new_zeros(())
+        surprise = logits.logsumexp(0) - (logits * is_target).sum(0)
+        scored = batch.targets != PAD
+        anchor_terms = []
+        anti_subspace = logits.new_zeros(())
         for concept, (axis, anchor, repeller) in enumerate(zip(self.axes, self.anchors, self.repellers, strict=True)):
             alignments = torch.stack([axis.alignment(states.movedim(0, -1)) for states in stream])
             anchor_terms.append(anchor.value(alignments, batch.pulled[:, concept], batch.line))
@@ -128,7 +136,8 @@ class Stepper:
     def _compile(self) -> None:
         from torch._dynamo.exc import BackendCompilerFailed
 
-        eager, batch = (self._block, self._terms), sample_batch(self.recipe, self.seed, 0)
+        eager = self._block, self._terms
+        batch = sample_batch(self.recipe, self.seed, 0)
         self.gradients(batch, 0.0, 0.0)  # fills the subspaces' caches, which would otherwise cause a second compile
         options = _CPU_OPTIONS if self.device.type == "cpu" else None
         self._block, self._terms = (torch.compile(each, dynamic=False, options=options) for each in eager)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ import xarray as xr
 from tqdm.auto import trange
 
 from anchor_adapters.errors import AnchorHooksError, brief, whole_number
+from anchor_adapters.io.container import Document
 from anchor_adapters.io.files import PathLike
 from anchor_adapters.ngpt.formats import Checkpoint
 from anchor_adapters.ngpt.model import NGPT
@@ -26,6 +27,15 @@ EPOCHS_THAT_REPAY_COMPILING = 50
 MAX_SEED = 2**63 - 1
 
 
+class _Options(TypedDict):
+    """What `train_many` passes on to `train`."""
+
+    out: PathLike | None
+    device: str | torch.device | None
+    compile: bool | None
+    progress: bool
+
+
 def train(
     recipe: Recipe | str = "either-t100",
     seed: int = 0,
@@ -35,13 +45,21 @@ def train(
     compile: bool | None = None,
     progress: bool = True,
 ) -> NGPT:
-    """Train one run of a recipe or of a published condition, on a GPU if there is one.
+    """Train one run.
 
-    With `out`, the run is saved in that folder after every epoch. Calling again resumes it, or loads it if it is
-    finished. By default, only runs long enough to gain from it are compiled.
+    Args:
+        recipe: A recipe, or the name of a published condition.
+        seed: Decides the initial weights and the batches.
+        out: A folder to save the run in after every epoch. Calling again resumes it, or loads it if it is finished.
+        device: By default a GPU, if there is one.
+        compile: Whether to use `torch.compile`. By default, only for runs long enough to gain from it.
+        progress: Whether to show a progress bar.
     """
-    recipe, seed = _as_recipe(recipe), whole_number("seed", seed, 0, MAX_SEED)
+    recipe = _as_recipe(recipe)
+    seed = whole_number("seed", seed, 0, MAX_SEED)
     device = _usable(device)
+    if compile is None:
+        compile = recipe.epochs >= EPOCHS_THAT_REPAY_COMPILING
     files = None if out is None else RunFiles(out, recipe, seed)
     with files.locked() if files else nullcontext(), torch.inference_mode(False):
         if files and (finished := files.finished()):
@@ -50,7 +68,7 @@ def train(
         model.cfg.model_name = name = f"{recipe.name}-s{seed}"
         stepper = Stepper(model, recipe, seed)
         epochs = files.resume(stepper) if files else []
-        with stepper.running(recipe.epochs >= EPOCHS_THAT_REPAY_COMPILING if compile is None else compile):
+        with stepper.running(compile):
             done = len(epochs)
             bar = trange(done, recipe.epochs, initial=done, total=recipe.epochs, desc=name, disable=not progress)
             for epoch in bar:
@@ -75,9 +93,18 @@ def train_many(
     compile: bool | None = None,
     progress: bool = True,
 ) -> dict[str, NGPT]:
-    """Train `(recipe, seed)` pairs through joblib, and return the models by `<name>-s<seed>`.
+    """Train several runs through joblib, and return the models by `<name>-s<seed>`.
 
-    Each gives the weights that `train` would. On a cluster, `out` must be a folder that the workers share.
+    Each gives the weights that `train` would.
+
+    Args:
+        runs: `(recipe, seed)` pairs.
+        out: A folder to save the runs in, and to resume them from. On a cluster, the workers must share it.
+        jobs: How many runs at a time. By default, one for each core.
+        backend: A joblib backend, such as "loky" or "dask". By default, the active one.
+        device: By default a GPU, if there is one.
+        compile: Whether to use `torch.compile`. By default, only for runs long enough to gain from it.
+        progress: Whether to show a progress bar.
     """
     runs = list(runs)
     if not all(isinstance(run, tuple | list) and len(run) == 2 for run in runs):
@@ -93,7 +120,7 @@ def train_many(
             files.finished()  # refuses a clash now, before any run has started
     with backend_named(backend):
         workers = job_count(jobs, len(pairs))
-        options = {"out": out, "device": device, "compile": compile, "progress": progress and workers == 1}
+        options = _Options(out=out, device=device, compile=compile, progress=progress and workers == 1)
         arguments = [(*pair, options) for pair in pairs]
         checkpoints = list(run_jobs(_train_job, arguments, workers, "Training", progress and workers > 1))
     models = dict(zip(names, map(NGPT, checkpoints), strict=True))
@@ -103,7 +130,11 @@ def train_many(
 
 
 def history(model: NGPT) -> xr.Dataset:
-    """The losses and the placement of each concept after every epoch of a model's training."""
+    """The losses and the placement of each concept after every epoch of a model's training.
+
+    Args:
+        model: A run from `ah.train`.
+    """
     if not model.provenance.get("history"):
         raise AnchorHooksError(f"{model.cfg.model_name} has no training history. Only runs from ah.train do.")
     columns = {name: np.array(values) for name, values in model.provenance["history"].items()}
@@ -114,7 +145,7 @@ def history(model: NGPT) -> xr.Dataset:
     )
 
 
-def _train_job(recipe: Recipe, seed: int, options: dict[str, Any]) -> Checkpoint:
+def _train_job(recipe: Recipe, seed: int, options: _Options) -> Checkpoint:
     return train(recipe, seed, **options).checkpoint()
 
 
@@ -129,9 +160,10 @@ def _usable(device: str | torch.device | None) -> torch.device:
         raise AnchorHooksError(f"Can't train on the device {brief(device)}: {error}") from error
 
 
-def _train_epoch(stepper: Stepper, epoch: int) -> dict[str, Any]:
+def _train_epoch(stepper: Stepper, epoch: int) -> Document:
     steps = range(epoch * STEPS_PER_EPOCH, (epoch + 1) * STEPS_PER_EPOCH)
-    task, *anchors, anti_subspace = terms = torch.stack([stepper.step(step) for step in steps]).mean(0).tolist()
+    terms = torch.stack([stepper.step(step) for step in steps]).mean(0).tolist()
+    task, *anchors, anti_subspace = terms
     # Weights stay on the sphere, so a runaway gain shows as a loss far worse than guessing, not only as NaN.
     is_sound = all(map(math.isfinite, terms)) and all(parameter.isfinite().all() for parameter in stepper.parameters)
     if not is_sound or task > 3 * math.log(stepper.model.cfg.d_vocab):
@@ -150,7 +182,7 @@ def _train_epoch(stepper: Stepper, epoch: int) -> dict[str, Any]:
     return {name: np.round(value, 6).tolist() for name, value in record.items()}
 
 
-def _provenance(recipe: Recipe, seed: int, epochs: History, products: torch.dtype) -> dict[str, Any]:
+def _provenance(recipe: Recipe, seed: int, epochs: History, products: torch.dtype) -> Document:
     """Ours, beside the settings that the authors' loader expects in an .eqx header."""
     return {
         "recipe": recipe.describe(),

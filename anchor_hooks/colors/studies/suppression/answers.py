@@ -1,27 +1,28 @@
 """What red lines decode to once red is gone."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 import anchor_hooks as ah
-from anchor_hooks.colors.studies.page import Figure, Panel, Section, Spread, Swatch, Table
+from anchor_hooks.colors.studies.page import Cell, Figure, Item, Panel, Row, Section, Spread, Swatch, Table
 from anchor_hooks.colors.studies.scoring import LINES
 from anchor_hooks.colors.studies.suppression.results import Results
 
 
 def undesigned_response(results: Results) -> Section:
+    """The section on the answers that red lines get under the primary intervention."""
     answers = results.get("red_answers", "primary")
-    shares, seeds = answers / answers.sum("kind"), answers.sizes["seed"]
-    measures = {
+    shares = answers / answers.sum("kind")
+    seeds = answers.sizes["seed"]
+    measures: dict[str, Cell] = {
         "probability outside the color tokens": Spread.of(results.get("off_vocabulary_mass", "primary", "red")),
         "distance from the true mix": Spread.of(results.get("red_answer_distance", "primary")),
         "distance from the visible operand": Spread.of(results.get("red_answer_distance_to_visible", "primary")),
         **{f"share: {kind.replace('_', ' ')}": Spread.of(shares.sel(kind=kind)) for kind in shares.kind.values},
         f"share of lines on which {seeds // 2 + 1} or more of {seeds} seeds agree": results.seed_agreement,
     }
-    rows = [{"measure": name, "value": value} for name, value in measures.items()]
+    rows: list[Row] = [{"measure": name, "value": value} for name, value in measures.items()]
     commonest = str(shares.mean("seed").idxmax().item()).replace("_", " ")
     panel = Panel(
         "What red lines decode to",
@@ -35,7 +36,7 @@ def undesigned_response(results: Results) -> Section:
         | {f"seed {int(each.seed)}": _token(int(each)) for each in decoded.isel(line=line)[:9]}
         for line in np.linspace(0, len(red) - 1, 8).astype(int)
     ]
-    items: list[Any] = [
+    items: list[Item] = [
         "Nothing in training says what a suppressed line should decode to. Distances are on the unit cube, and a "
         "neighbor is within one level of the true mix on every channel.",
         Table("undesigned_response", "Red lines under the primary intervention.", rows),

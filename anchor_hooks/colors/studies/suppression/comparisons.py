@@ -1,28 +1,28 @@
 """The placed axis beside fitted directions, and which differences exceed the noise between seeds."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 
 from anchor_hooks.colors.studies.arms import ARMS, FITS, SITES
-from anchor_hooks.colors.studies.page import Figure, Section, Table, named
+from anchor_hooks.colors.studies.page import Figure, Item, Row, Section, Table, named
 from anchor_hooks.colors.studies.statistics import noise_floor, seed_variance
 from anchor_hooks.colors.studies.suppression.panels import curve_panel
 from anchor_hooks.colors.studies.suppression.results import TWO_GROUPS, Results
 
 
 def post_hoc(results: Results | None, control: Results | None) -> list[Section]:
+    """The section on directions fitted in the un-anchored `control`."""
     title = "Directions fitted after training"
     if control is None:
         return [Section(title, ["These need un-anchored (lam0) runs, and there are none."])]
 
-    def row(each: Results, arm: str) -> dict[str, Any]:
+    def row(each: Results, arm: str) -> Row:
         return each.outcome_row(arm) | {"red per non-red damage": each.damage_ratio(arm)}
 
     first_tier = [(control, arm) for arm in ("primary", *(f"{fit}@op1-fit" for fit in FITS))]
     first_tier = [(results, "primary"), *first_tier] if results else first_tier
-    slices, fits = control.summary["slice"].values, ["axis", *FITS]
+    slices = control.summary["slice"].values
+    fits = ["axis", *FITS]
     names = [[[f"{fit}@{site}:{index}" for index in slices] for fit in fits] for site in SITES]
     labels = xr.DataArray(names, {"site": list(SITES), "fit": fits, "slice": slices})
     damage = control.summary.damage.sel(edit=labels)
@@ -34,7 +34,7 @@ def post_hoc(results: Results | None, control: Results | None) -> list[Section]:
         for group, label in TWO_GROUPS.items()
     ]
     matched = [str(arm) for arm in labels.values.ravel()]
-    items: list[Any] = [
+    items: list[Item] = [
         "How selective is a direction that was searched for in an un-anchored model, beside one that was placed? The "
         "preregistered tier fits one direction per slice on the 216 op1 states, and applies all of them at every "
         "position. A ratio is undefined where non-red damage is not positive.",
@@ -50,26 +50,34 @@ def post_hoc(results: Results | None, control: Results | None) -> list[Section]:
 
 
 def noise_floors(results: Results, control: Results | None) -> Section:
+    """The section that sets each arm's difference from the primary one against the noise between seeds."""
     others = [(results, arm) for arm in ARMS[1:]]
     if control:
         others += [(control, arm) for arm in ("primary", *(f"{fit}@op1-fit" for fit in FITS))]
 
-    def rows(statistic: str) -> list[dict[str, Any]]:
-        found = []
+    def rows(statistic: str) -> list[Row]:
+        found: list[Row] = []
         for group, label in TWO_GROUPS.items():
             primary = results.get(statistic, "primary", group)
             for each, arm in others:
                 values = each.get(statistic, arm, group)
-                difference, floor = float(values.mean() - primary.mean()), noise_floor(values, primary)
+                difference = float(values.mean() - primary.mean())
+                floor = noise_floor(values, primary)
                 resolved = "resolved" if abs(difference) >= floor and difference else "not resolved"
                 found.append(
-                    {"lines": label, "condition": each.label, "arm": arm}
-                    | {"seed s.d.": float(seed_variance(values)) ** 0.5, "minus primary": difference, "floor": floor}
-                    | {"reading": "too few seeds" if np.isnan(floor) else resolved}
+                    {
+                        "lines": label,
+                        "condition": each.label,
+                        "arm": arm,
+                        "seed s.d.": float(seed_variance(values)) ** 0.5,
+                        "minus primary": difference,
+                        "floor": floor,
+                        "reading": "too few seeds" if np.isnan(floor) else resolved,
+                    }
                 )
         return found
 
-    items: list[Any] = [
+    items: list[Item] = [
         "A difference from the anchored primary intervention that is smaller than twice the pooled between-seed "
         "standard deviation is not resolved. The gates don't use this floor.",
         Table("noise_floor_accuracy", "Differences in accuracy.", rows("accuracy")),

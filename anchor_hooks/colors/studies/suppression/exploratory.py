@@ -1,20 +1,20 @@
 """The exploratory analyses, which have no gates."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 import anchor_hooks as ah
 from anchor_hooks.colors.studies.arms import STRENGTHS
-from anchor_hooks.colors.studies.page import Figure, Panel, Section, Spread, Swatch, Table, named, number
+from anchor_hooks.colors.studies.page import Figure, Item, Panel, Row, Section, Spread, Swatch, Table, named, number
 from anchor_hooks.colors.studies.scoring import LINES, mean_over
 from anchor_hooks.colors.studies.suppression.panels import curve_panel, map_panel
 from anchor_hooks.colors.studies.suppression.results import TWO_GROUPS, Results
 
 
 def sections(results: Results) -> list[Section]:
+    """E1 to E5, then the maps of depth and single sites."""
     return [part(results) for part in (_strength, _place, _against_alignment, _lobe, _amplification, _depth_and_site)]
 
 
@@ -27,9 +27,12 @@ def _strength(results: Results) -> Section:
         curve_panel("Accuracy against strength", swept.accuracy, "strength", "group"),
         curve_panel("Damage against the write", swept.damage, "write", "group"),
     ]
-    rows = [
-        {"strength": strength, "write": Spread.of(results.get("red_operand_write", arm))}
-        | {name: cell for name, cell in results.outcome_row(arm).items() if isinstance(cell, Spread)}
+    rows: list[Row] = [
+        {
+            "strength": strength,
+            "write": Spread.of(results.get("red_operand_write", arm)),
+            **{name: cell for name, cell in results.outcome_row(arm).items() if isinstance(cell, Spread)},
+        }
         for arm, strength in STRENGTHS.items()
     ]
     figure = Figure("The projection at partial strength. Shading spans the seeds.", panels)
@@ -58,12 +61,16 @@ def _against_alignment(results: Results) -> Section:
             for index in x["slice"].values
         ]
 
-    rows = [
-        {"color": Swatch.of(color), "redness": float(ah.colors.REDNESS[color]), "damage": float(by_color[color])}
-        | {f"alignment, slice {int(each['slice'])}": float(each) for each in color_alignment.isel(color=color)}
+    rows: list[Row] = [
+        {
+            "color": Swatch.of(color),
+            "redness": float(ah.colors.REDNESS[color]),
+            "damage": float(by_color[color]),
+            **{f"alignment, slice {int(each['slice'])}": float(each) for each in color_alignment.isel(color=color)},
+        }
         for color in np.argsort(-by_color.values)[:12]
     ]
-    items: list[Any] = [
+    items: list[Item] = [
         Figure(
             "Each line, in the color of its redder operand. Seed means.",
             panels(damage, alignment, ah.colors.RGB[LINES.red_operand]),
@@ -81,7 +88,7 @@ def _lobe(results: Results) -> Section:
     writes = {arm: named(results.get("q99_write_nonred", arm), "write (radians)") for arm in ("primary", "lobe")}
     limit = max(float(each.mean("seed").max()) for each in writes.values())
     panels = [map_panel(arm, each, limit) for arm, each in writes.items()]
-    items: list[Any] = [
+    items: list[Item] = [
         Table("lobe", "What the gates would say of the lobe.", _gate_rows(results, ["lobe"], 4)),
         Figure("The 99th-percentile write on non-red lines, as a seed mean.", panels),
     ]
@@ -89,18 +96,26 @@ def _lobe(results: Results) -> Section:
 
 
 def _amplification(results: Results) -> Section:
-    nonred, rows, panels = results.lines.isel(line=LINES.nonred), [], []
+    nonred = results.lines.isel(line=LINES.nonred)
+    rows: list[Row] = []
+    panels = []
     for arm in ("primary", "last"):
-        moved, written = nonred.displacement.sel(edit=arm), nonred.prompt_write_sum.sel(edit=arm)
+        moved = nonred.displacement.sel(edit=arm)
+        written = nonred.prompt_write_sum.sel(edit=arm)
         ratio = Spread.of(results.amplification(arm))
         rows.append(
-            {"arm": arm, "displacement": Spread.of(moved.mean("line")), "write sum": Spread.of(written.mean("line"))}
-            | {"ratio of means": ratio, "share of lines above 1": Spread.of((moved > written).mean("line"))}
+            {
+                "arm": arm,
+                "displacement": Spread.of(moved.mean("line")),
+                "write sum": Spread.of(written.mean("line")),
+                "ratio of means": ratio,
+                "share of lines above 1": Spread.of((moved > written).mean("line")),
+            }
         )
         axes = named(moved, "displacement at = (radians)"), named(written, "sum of the prompt's writes (radians)")
         draw = partial(ah.plot.amplification, *axes, colors=ah.colors.RGB[LINES.answer[LINES.nonred]])
         panels.append(Panel(arm, f"Displacement against summed writes. Their ratio is {number(ratio.mean)}.", draw))
-    items: list[Any] = [
+    items: list[Item] = [
         "A ratio above 1 would mean that the blocks amplify the edit on its way to the logits. No block follows the "
         "last arm's edit, so that arm is the reference.",
         Figure("Non-red lines, each in the color of its answer. Seed means; the dashed line is a ratio of 1.", panels),
@@ -111,7 +126,8 @@ def _amplification(results: Results) -> Section:
 
 def _depth_and_site(results: Results) -> Section:
     maps = _two_groups(results.summary)
-    depth, site = named(maps.depth_damage, "damage"), named(maps.site_damage, "damage")
+    depth = named(maps.depth_damage, "damage")
+    site = named(maps.site_damage, "damage")
     depth = depth.assign_coords(span=["only slices ≤ ℓ", "only slices ≥ ℓ"], slice=named(depth["slice"], "slice ℓ"))
     groups = maps.group.values
     rows = [
@@ -120,7 +136,7 @@ def _depth_and_site(results: Results) -> Section:
         for span in depth.span.values.tolist()
         for index in depth["slice"].values
     ]
-    items: list[Any] = [
+    items: list[Item] = [
         Figure(
             "Damage when the projection acts only up to, or only from, a slice. Shading spans the seeds.",
             [curve_panel(f"{group} lines", depth.sel(group=group), "slice", "span") for group in groups],
@@ -135,7 +151,7 @@ def _depth_and_site(results: Results) -> Section:
     return Section("Depth and single sites", items)
 
 
-def _gate_rows(results: Results, arms: list[str], hypotheses: int) -> list[dict[str, Any]]:
+def _gate_rows(results: Results, arms: list[str], hypotheses: int) -> list[Row]:
     judged = {arm: results.judge(arm) for arm in ("primary", *arms)}
     return [
         {"gate": name, "arm": arm, "reading": verdicts[name].verdict, "statistic": verdicts[name].reason}

@@ -1,7 +1,6 @@
 """The suppression study's preregistered hypotheses."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -9,7 +8,7 @@ import xarray as xr
 import anchor_hooks as ah
 from anchor_hooks.colors.studies import gates
 from anchor_hooks.colors.studies.arms import ARMS
-from anchor_hooks.colors.studies.page import Chapter, Figure, Panel, Section, Spread, Table, named, number
+from anchor_hooks.colors.studies.page import Cell, Chapter, Figure, Item, Panel, Section, Spread, Table, named, number
 from anchor_hooks.colors.studies.published import ANCHORED
 from anchor_hooks.colors.studies.scoring import LINES
 from anchor_hooks.colors.studies.suppression import answers, comparisons, exploratory
@@ -23,7 +22,9 @@ _ARM_NOTES = (
 
 
 def chapter(anchored: xr.Dataset | None, control: xr.Dataset | None) -> Chapter:
-    title, calibration = "Suppressing red", None if control is None else Results(control, "un-anchored")
+    """The suppression study's part of the report, from the scores of either condition or both."""
+    title = "Suppressing red"
+    calibration = None if control is None else Results(control, "un-anchored")
     if anchored is None:
         missing = dict.fromkeys(gates.HYPOTHESES["suppression"], gates.unscored(f"There are no {ANCHORED} runs."))
         return Chapter(title, missing, comparisons.post_hoc(None, calibration))
@@ -44,7 +45,9 @@ def chapter(anchored: xr.Dataset | None, control: xr.Dataset | None) -> Chapter:
 
 
 def verdicts(results: Results) -> dict[str, gates.Verdict]:
-    judged, ablated = results.judge("primary"), results.judge("ablate")
+    """H1 to H4 for the primary intervention, and H5 for ablation."""
+    judged = results.judge("primary")
+    ablated = results.judge("ablate")
     return judged | {"H5": gates.permanent(ablated["H1"], ablated["H2"])}
 
 
@@ -63,7 +66,7 @@ def _bite(results: Results, calibration: Results | None) -> Section:
         f"and {float((response > 0.9).mean()):.0%} are above 0.9.",
         partial(ah.plot.response_strip, response, colors=ah.colors.RGB[LINES.answer[LINES.red]]),
     )
-    items: list[Any] = [
+    items: list[Item] = [
         "The primary intervention projects the anchor axis out of every state, at every slice and position. The "
         "un-anchored rows show what that operator costs in a model that has nothing placed on the axis.",
         Table("accuracy", "Accuracy, clean and under the primary intervention.", rows),
@@ -87,7 +90,7 @@ def _selectivity(results: Results, arms: list[tuple[Results, str]]) -> Section:
         if arm in ("primary", "lobe")
     ]
     deficits = results.deficit("primary")
-    items: list[Any] = [
+    items: list[Item] = [
         f"The non-red deficit, clean accuracy minus intervened, is largest in seed {int(deficits.idxmax())} "
         f"({number(float(deficits.max()))}). The median over seeds is {number(float(deficits.median()))}.",
         Table("arms", f"Every arm. Here {_ARM_NOTES}", [each.outcome_row(arm) for each, arm in arms]),
@@ -110,7 +113,7 @@ def _grading(results: Results, arms: list[tuple[Results, str]]) -> Section:
         f"Steps over five dose bins. Under the primary intervention they are {results.bins_in_words('primary')}.",
         partial(ah.plot.dose_steps, steps, by="series"),
     )
-    items: list[Any] = [
+    items: list[Item] = [
         Figure("Seed-mean damage in each dose bin. Shading spans the seeds.", [panel]),
         Table("damage_by_dose", "Damage in each dose bin.", [each.dose_row(arm) for each, arm in arms]),
     ]
@@ -118,7 +121,8 @@ def _grading(results: Results, arms: list[tuple[Results, str]]) -> Section:
 
 
 def _bound(results: Results) -> Section:
-    bound, write = results.summary.write_bound, results.get("q99_write_nonred", "primary")
+    bound = results.summary.write_bound
+    write = results.get("q99_write_nonred", "primary")
     ratio = write.mean("seed") / bound.mean("seed")
     rows = [
         {"slice": int(index)}
@@ -131,7 +135,7 @@ def _bound(results: Results) -> Section:
         for title, each in maps.items()
     ]
     judged = results.judge("primary")
-    items: list[Any] = [
+    items: list[Item] = [
         "A site's bound is the arcsine of the 99th-percentile clean |alignment| of non-red lines there, so it is known "
         "before any edit runs. Bound and write are taken per run and then averaged. At slice 0 they are equal.",
         Figure("The 99th-percentile |alignment| over non-red lines, as a seed mean.", panels),
@@ -157,8 +161,9 @@ def _permanence(results: Results) -> Section:
     )
 
 
-def _published_counterparts(results: Results) -> dict[str, Any]:
-    kinds, embedded = results.get("red_answers", "primary"), results.summary.mean_alignment.sel(group="all", slice=0)
+def _published_counterparts(results: Results) -> dict[str, Cell]:
+    kinds = results.get("red_answers", "primary")
+    embedded = results.summary.mean_alignment.sel(group="all", slice=0)
     return {
         **{
             f"red accuracy, {arm}": Spread.of(results.get("accuracy", arm, "red"))

@@ -1,32 +1,37 @@
 """One condition's scores over its seeds, and the table rows that recur in the suppression study."""
 
-from typing import Any
-
 import xarray as xr
 
 from anchor_hooks.colors.studies import gates
-from anchor_hooks.colors.studies.page import Spread, number
+from anchor_hooks.colors.studies.page import Row, Spread, number
 from anchor_hooks.colors.studies.statistics import seed_agreement, summarize, with_outcomes
 
 TWO_GROUPS = {"red": "red", "nonred": "non-red"}
 
 
 class Results:
+    """One condition's scores, line by line in `lines` and as means in `summary`."""
+
     def __init__(self, scores: xr.Dataset, label: str) -> None:
-        self.label, self.lines, self.summary = label, with_outcomes(scores), summarize(scores)
+        self.label = label
+        self.lines = with_outcomes(scores)
+        self.summary = summarize(scores)
         self.seed_agreement = seed_agreement(scores.prediction.sel(edit="primary"))
 
     def get(self, statistic: str, arm: str, group: str | None = None) -> xr.DataArray:
-        """By seed."""
+        """A statistic of one arm, by seed."""
         return self.summary[statistic].sel({"edit": arm} | ({"group": group} if group else {}), drop=True)
 
     def mean(self, statistic: str, arm: str, group: str | None = None) -> float:
+        """A statistic of one arm, as the mean over seeds."""
         return float(self.get(statistic, arm, group).mean())
 
     def deficit(self, arm: str) -> xr.DataArray:
+        """The accuracy that an arm costs on non-red lines, by seed."""
         return self.get("accuracy", "clean", "nonred") - self.get("accuracy", arm, "nonred")
 
     def amplification(self, arm: str) -> xr.DataArray:
+        """Mean displacement over mean summed writes on non-red lines, by seed."""
         written = self.get("prompt_write_sum", arm, "nonred")
         return self.get("displacement", arm, "nonred") / written.where(written > 0)
 
@@ -36,9 +41,9 @@ class Results:
         return self.mean("damage", arm, "red") / cost if cost > 0 else float("nan")
 
     def judge(self, arm: str) -> dict[str, gates.Verdict]:
-        write, bound = (
-            each.mean("seed").values for each in (self.get("q99_write_nonred", arm), self.summary.write_bound)
-        )
+        """What the gates H1 to H4 say of an arm."""
+        write = self.get("q99_write_nonred", arm).mean("seed").values
+        bound = self.summary.write_bound.mean("seed").values
         return {
             "H1": gates.bites(self.mean("accuracy", arm, "red")),
             "H2": gates.selective(self.mean("accuracy", "clean", "nonred"), self.mean("accuracy", arm, "nonred")),
@@ -47,9 +52,11 @@ class Results:
         }
 
     def bins_in_words(self, arm: str) -> str:
+        """The seed-mean damage in each dose bin, as text."""
         return ", ".join(number(value, 2) for value in self.get("damage_by_bin", arm).mean("seed").values)
 
-    def outcome_row(self, arm: str) -> dict[str, Any]:
+    def outcome_row(self, arm: str) -> Row:
+        """An arm's accuracy and damage on red and non-red lines."""
         return {
             "condition": self.label,
             "arm": arm,
@@ -60,7 +67,8 @@ class Results:
             "non-red damage": Spread.of(self.get("damage", arm, "nonred")),
         }
 
-    def dose_row(self, arm: str) -> dict[str, Any]:
+    def dose_row(self, arm: str) -> Row:
+        """An arm's damage in each dose bin."""
         damage = self.get("damage_by_bin", arm)
         bins = {f"dose {label}": Spread.of(damage.sel(dose_bin=label)) for label in damage.dose_bin.values}
-        return {"condition": self.label, "arm": arm} | bins
+        return {"condition": self.label, "arm": arm, **bins}
