@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 import anchor_hooks as ah
-from helpers import ALL_MODELS, EACH_CLASS, shared, tiny_ngpt
+from helpers import ALL_MODELS, EACH_CLASS, EVERY_ADAPTER, shared, tiny_ngpt
 
 matplotlib.use("agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -39,4 +39,10 @@ def model(request):
 
 @pytest.fixture(params=ALL_MODELS)
 def any_model(request):
+    return shared(request.param)
+
+
+@pytest.fixture(params=EVERY_ADAPTER)
+def each(request):
+    """One model for each adapter, the one from outside the package included."""
     return shared(request.param)

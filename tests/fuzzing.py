@@ -99,12 +99,12 @@ def fuzz(folder, rounds, seed):
         with suppress(ah.AnchorHooksError):
             assert ah.run_with_cache(model, TOKENS, edit)[0].isfinite().all(), edit
 
-    model_file, edit_file = DATA / "model-v1.safetensors", DATA / "edit-v1.safetensors"
+    model_file, edit_files = DATA / "model-v1.safetensors", sorted(DATA.glob("edit-v*.safetensors"))
     targets = [
         (eqx, mutate_header, folder / "file", use_model),
         (listing, mutate_header, ref, lambda _: use_model(folder)),
         (model_file.read_bytes(), repacker(MODEL_FORMAT, model_file), folder / "file", use_model),
-        (edit_file.read_bytes(), repacker(EDIT_FORMAT, edit_file), folder / "file", use_edit),
+        *((file.read_bytes(), repacker(EDIT_FORMAT, file), folder / "file", use_edit) for file in edit_files),
     ]
     slowest = 0
     for _ in range(rounds):

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import anchor_hooks as ah
+import outside
 
 TL3 = version("transformer-lens").startswith("3.")
 VOCAB, WIDTH, LAYERS = 220, 32, 3
@@ -43,6 +44,14 @@ _CONFIGS = {
         word_embed_proj_dim=WIDTH,
     ),
     "mixtral": lambda: transformers.MixtralConfig(**_GROUPED, num_local_experts=3),
+    "qwen_moe": lambda: transformers.Qwen2MoeConfig(
+        **_GROUPED, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, shared_expert_intermediate_size=24
+    ),
+    # Its experts' matrices lie the other way, and are square, as in the real model.
+    "gpt_oss": lambda: transformers.GptOssConfig(
+        **_GROUPED | {"intermediate_size": WIDTH}, head_dim=8, num_local_experts=4, num_experts_per_tok=2
+    ),
+    "bloom": lambda: transformers.BloomConfig(vocab_size=VOCAB, hidden_size=WIDTH, n_layer=LAYERS, n_head=4),
     "mamba": lambda: transformers.MambaConfig(**_SIZES, state_size=8),
     "projected_opt": lambda: transformers.OPTConfig(**_SIZES, ffn_dim=48, word_embed_proj_dim=16),
     "gpt1": lambda: transformers.OpenAIGPTConfig(vocab_size=VOCAB, n_embd=WIDTH, n_layer=LAYERS, n_head=4),
@@ -71,6 +80,7 @@ LANGUAGE_MODELS = ["gpt2", "gpt2-compat", "llama", "llama-compat", "neox", "neox
 LANGUAGE_MODELS += ["hooked"] * TL3
 ALL_MODELS = ["ngpt", *LANGUAGE_MODELS]
 EACH_CLASS = ["ngpt", "gpt2", "llama-compat"] + ["hooked"] * TL3
+EVERY_ADAPTER = [*EACH_CLASS, "gpt2-plain", "llama-plain", "llama-lora", "outside"]
 
 
 def tiny_ngpt(seed=0, **options):
@@ -79,7 +89,12 @@ def tiny_ngpt(seed=0, **options):
 
 
 def build(name, dtype=torch.float32, seed=0):
-    """A random model with three blocks of width 32. Its biases and norm gains are random too."""
+    """A random model with three blocks of width 32. Its biases and norm gains are random too.
+
+    It is a bridge, unless the name ends in -plain or -lora.
+    """
+    if name == "outside":
+        return outside.ToyAdapter(outside.Toy(VOCAB, WIDTH, LAYERS, seed).to(dtype))
     if name == "ngpt":
         return tiny_ngpt(seed).to(dtype)
     with torch.random.fork_rng(), warnings.catch_warnings(), torch.no_grad():
@@ -98,7 +113,11 @@ def build(name, dtype=torch.float32, seed=0):
             model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=dtype)
         for parameter in model.parameters():
             parameter += 0.15 * torch.randn(parameter.shape)
-    if name == "hooked":
+        if name.endswith("-lora"):
+            from peft import LoraConfig, get_peft_model
+
+            model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+    if name == "hooked" or name.endswith(("-plain", "-lora")):
         return model.eval()
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
@@ -137,9 +156,26 @@ def using_threads(count):
         torch.set_num_threads(before)
 
 
-def moved(cache):
+def attachments(model):
+    """All that is on a model's modules, apart from their weights."""
+    modules = list(ah.adapt(model).modules())
+    hooks = [
+        [*module._forward_hooks, *module._forward_pre_hooks, *module._forward_pre_hooks_with_kwargs]
+        for module in modules
+    ]
+    methods = [[name for name, value in vars(module).items() if callable(value)] for module in modules]
+    return hooks, methods, [module.training for module in modules]
+
+
+def logits_of(model, tokens, mask=None):
+    """By the user's own call of any model."""
+    output = (model.model if isinstance(model, ah.Adapter) else model)(tokens, attention_mask=mask)
+    return getattr(output, "logits", output)
+
+
+def moved(cache, point=None):
     """Which (slice, line, position) an edit changed."""
-    return ah.writes(cache).values > 0
+    return ah.writes(cache, point=point).values > 0
 
 
 def refused(match):

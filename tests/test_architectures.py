@@ -8,22 +8,23 @@ import torch
 import transformers
 
 import anchor_hooks as ah
-from helpers import LAYERS, TL3, close, direction, greedy, moved, random_tokens, refused, shared
+from helpers import LAYERS, TL3, close, direction, greedy, logits_of, moved, random_tokens, refused, shared
 
 pytestmark = pytest.mark.skipif(TL3, reason="TransformerLens 3 bridges only some of these")
 TOKENS, PROJECT = random_tokens(2, 6), ah.Project(direction())
 
 
 @pytest.mark.parametrize(
-    "name", ["bidirectional", "longrope", "shared_kv", "gpt1", "projected_opt", "mamba", "mixtral"]
+    "name", ["bidirectional", "longrope", "shared_kv", "gpt1", "projected_opt", "mamba", "mixtral", "bloom", "gemma2"]
 )
+@pytest.mark.parametrize("kind", ["", "-plain"])
 @torch.no_grad()
-def test_a_sweep_that_reads_an_early_token_equals_the_whole_pass(name):
-    model, edits = shared(name), [PROJECT.at(index) for index in range(LAYERS + 1)]
+def test_a_sweep_that_reads_an_early_token_equals_the_whole_pass(name, kind):
+    model, edits = shared(name + kind), [PROJECT.at(index) for index in range(LAYERS + 1)]
     swept = ah.sweep(model, TOKENS, edits, {"logits": ah.Metric(lambda trace: trace.logits(2), reads=2)})
     for edit, logits in zip(edits, swept.logits.values, strict=True):
         with edit.applied(model):
-            close(logits, model(TOKENS)[:, 2], 1e-4)
+            close(logits, logits_of(model, TOKENS)[:, 2], 1e-4)
 
 
 @pytest.mark.parametrize(("positions", "expected"), [(0, [0]), ("prompt", [0, 1, 2, 3]), ("generated", [3, 4, 5])])

@@ -27,6 +27,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
         ("placed_against_fitted.py", "LEACE"),
         ("probe_maps.py", "ans"),
         ("two_concepts.py --epochs 2", "without green"),
+        pytest.param("steer_chat.py --tokens 3", "gloomy: What is winter", marks=pytest.mark.download),
         pytest.param("erase_gender.py --quick", "difference in means", marks=pytest.mark.download),
         pytest.param("anchor_gender.py --quick", "LEACE on nouns", marks=pytest.mark.download),
     ],
@@ -39,7 +40,7 @@ def test_an_example_runs(command, printed, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param(p, id=p.name, marks=[pytest.mark.download] * ('distilgpt2"' in p.read_text())) for p in PAGES]
+    "page", [pytest.param(p, id=p.name, marks=[pytest.mark.download] * ("distilbert/" in p.read_text())) for p in PAGES]
 )
 def test_the_code_on_a_page_runs_from_top_to_bottom(page):
     namespace = {}

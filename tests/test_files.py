@@ -28,6 +28,11 @@ def test_a_version_1_model_and_edit_give_what_they_did_when_they_were_saved():
     close(ah.run_with_cache(model, EXPECTED["tokens"], edit)[0], EXPECTED["edited_logits"])
 
 
+def test_a_version_2_edit_gives_what_it_did_when_it_was_saved():
+    model, edit = ah.load(DATA / "model-v1.safetensors"), ah.load_edit(DATA / "edit-v2.safetensors")
+    close(ah.run_with_cache(model, EXPECTED["tokens"], edit)[0], json.loads((DATA / "edit-v2-logits.json").read_text()))
+
+
 def test_a_version_1_training_state_resumes():
     model, files = ah.load(DATA / "model-v1.safetensors"), RunFiles(DATA, ah.Recipe("training-v1"), 0)
     stepper = Stepper(model, ah.Recipe(), 0)

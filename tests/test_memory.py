@@ -9,11 +9,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 PROGRAM = """
 import re, torch, transformers, anchor_hooks as ah
 from pathlib import Path
-from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 def llama(**sizes):
     config = transformers.LlamaConfig(**sizes, intermediate_size=8, num_attention_heads=1, head_dim=8)
-    return build_bridge_from_module(transformers.LlamaForCausalLM(config).eval(), "LlamaForCausalLM", hf_config=config)
+    return ah.adapt(transformers.LlamaForCausalLM(config))
 
 def added_gigabytes(call):
     def read(name):

@@ -1,10 +1,16 @@
+import inspect
+import re
 import subprocess
 import sys
 
+import pytest
+import torch
 from click.testing import CliRunner
 
 import anchor_hooks as ah
 from anchor_hooks.cli import main
+
+PLACE = ("slices", "positions", "point", "layers", "heads")  # which `.at` documents, for every edit and loss
 
 
 def run(program):
@@ -28,8 +34,40 @@ def test_importing_every_public_name_changes_no_global_state():
     assert before == after
 
 
-def test_every_public_name_is_documented():
-    assert [name for name in ah.__all__ if not getattr(ah, name).__doc__] == []
+def public_callables():
+    for module in (ah, ah.metrics, ah.plot, ah.colors):
+        for name in module.__all__:
+            value = getattr(module, name)
+            if callable(value) and not name.startswith("_") and getattr(value, "__module__", "").startswith("anchor_"):
+                yield name, value
+
+
+def test_every_public_name_documents_its_arguments():
+    lacking = [
+        f"{name}({parameter})"
+        for name, value in public_callables()
+        if inspect.isfunction(value) or (hasattr(ah, name) and not issubclass(value, (Exception, dict)))
+        for parameter in inspect.signature(value).parameters
+        if parameter not in (*PLACE, "keep_norm")
+        and not re.search(rf"^\s+\**{parameter}: ", inspect.getdoc(value), re.M)
+    ]
+    assert lacking == []
+
+
+def test_every_public_method_has_a_docstring():
+    lacking = [
+        f"{name}.{attribute}"
+        for name, value in public_callables()
+        if inspect.isclass(value)
+        for attribute, member in inspect.getmembers(value, inspect.isfunction)
+        if not attribute.startswith("_") and member.__module__.startswith("anchor_") and not inspect.getdoc(member)
+    ]
+    assert lacking == []
+
+
+def test_shapes_are_checked_while_the_tests_run():
+    with pytest.raises(TypeError, match="kl_divergence"):
+        ah.metrics.kl_divergence(torch.zeros(2, 3), torch.zeros(1, 3))
 
 
 def test_the_command_reports_bad_input_in_one_line(tmp_path):

@@ -5,6 +5,7 @@ A hook, a replaced method and a flag are all entries in some dict of a module, s
 
 import copy
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -103,9 +104,9 @@ def surely(work: Callable[[], Result], then: Callable[[], None]) -> Result:
         then()
 
 
-def hooks_at(tap: Tap) -> Any:
+def hooks_at(tap: Tap) -> OrderedDict[Hashable, Callable[..., object]]:
     """The hooks that see a tap's states, in the order in which they run."""
-    return tap.module._forward_pre_hooks if tap.side == "input" else tap.module._forward_hooks
+    return getattr(tap.module, "_forward_pre_hooks" if tap.side == "input" else "_forward_hooks")
 
 
 def others_hooks(module: nn.Module) -> list[Callable[..., object]]:

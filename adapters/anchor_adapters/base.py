@@ -1,6 +1,6 @@
 """All that differs between classes of model, behind one interface."""
 
-import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -23,11 +23,18 @@ from anchor_adapters.tokenization import Tokenization
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+Logits = Float[Tensor, "_line _column d_vocab"]
+"""Of each token that the head is given. Where only a few are wanted, a hook narrows its input to those."""
 _LIBRARIES_WITH_PASSIVE_HOOKS = ("transformers.", "accelerate.")
 
 
 class Writer(NamedTuple):
-    """A weight whose vectors are added to the stream, and its axis that faces the stream."""
+    """A weight whose vectors are added to the stream.
+
+    Attributes:
+        weight: The tensor that the model runs with, not a copy.
+        axis: Its axis that faces the stream.
+    """
 
     weight: Tensor
     axis: int
@@ -65,7 +72,7 @@ class Adapter(ABC):
     first_token_is_outlier = True
     """Whether a line's first state is huge, as in language models, whose attention rests there. Fits leave it out."""
     is_causal = False
-    """Whether a state is certain not to depend on later tokens, so that a pass may stop at the last one that is read."""
+    """Whether a state never depends on later tokens, so that a pass may stop at the last one that is read."""
     can_skip_blocks = True
     """Whether later blocks need nothing from earlier ones but the stream."""
 
@@ -80,7 +87,7 @@ class Adapter(ABC):
         name: str | None = None,
         width: int | None = None,
         n_heads: int = 1,
-        n_ctx: float = math.inf,
+        n_ctx: int = sys.maxsize,
     ) -> None:
         self.model, self.embedding, self.blocks, self.head = model, embedding, list(blocks), head
         self.tokenization = tokenization or Tokenization(len(self.W_E))
@@ -91,7 +98,7 @@ class Adapter(ABC):
     # What a subclass says about its model.
 
     @abstractmethod
-    def forward(self, tokens: Int[Tensor, "line column"], real: Mask) -> Float[Tensor, "line column d_vocab"]:
+    def forward(self, tokens: Int[Tensor, "line column"], real: Mask) -> Logits:
         """Run the model once, without a KV cache, and return its logits.
 
         Args:
@@ -210,8 +217,14 @@ class Adapter(ABC):
     @cached_property
     def cfg(self) -> TransformerLensConfig:
         """The model's sizes under TransformerLens's names, as its `ActivationCache` reads them."""
-        sizes = {"d_model": self.width, "d_head": self.width // self.n_heads, "n_heads": self.n_heads}
-        return TransformerLensConfig(**sizes, n_layers=len(self.blocks), n_ctx=self.n_ctx, d_vocab=len(self.W_E))
+        return TransformerLensConfig(
+            d_model=self.width,
+            d_head=self.width // self.n_heads,
+            n_heads=self.n_heads,
+            n_layers=len(self.blocks),
+            n_ctx=self.n_ctx,
+            d_vocab=len(self.W_E),
+        )
 
     def point(self, name: str, depth: int, head: int | None = None) -> Point:
         """A point of this model. Negative numbers count from the end.

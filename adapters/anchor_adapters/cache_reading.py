@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformer_lens import ActivationCache
 
 from anchor_adapters.adapting import adapt
@@ -30,7 +31,7 @@ def trace_of(
 ) -> Trace:
     """The stream in a cache, with its edited points and those named `point`, or with None all that are sound.
 
-    A model's own cache doesn't know the states that arrived at an edit, so it is refused if the caller `needs_arrivals`.
+    A model's own cache lacks the states that arrived at an edit, so it is refused if the caller `needs_arrivals`.
     """
     if not isinstance(cache, ActivationCache):
         raise AnchorHooksError(
@@ -38,7 +39,7 @@ def trace_of(
         )
     if needs_arrivals and not isinstance(cache, StreamCache):
         raise AnchorHooksError("This cache lacks the arriving states. Use ah.run_with_cache(model, tokens, edit).")
-    adapter = cache.origin.adapter if isinstance(cache, StreamCache) else adapt(cache.model)
+    adapter = cache.origin.adapter if isinstance(cache, StreamCache) else adapt(cast(nn.Module, cache.model))
     arriving, leaving = _states(cache, adapter, point)
     if not leaving:
         raise AnchorHooksError("This cache holds no residual stream. Let names_filter keep the hook_resid_* points.")

@@ -39,6 +39,7 @@ def tokens_and_mask(
     mask = stated_mask if mask is None else mask
     if was_text := is_text(lines):
         lines = _encoded(lines, tokenization)
+    real: Mask | None
     if is_ragged(lines):
         rows = [token_ids(f"Line {n} of the input", line, tokenization.d_vocab) for n, line in enumerate(lines)]
         padded = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)

@@ -31,7 +31,7 @@ class Packing(ABC):
 
     @abstractmethod
     def run(self, edit: EditStates, start: tuple[int, Tensor] | None = None) -> tuple[ByPoint, ByPoint]:
-        """The states that arrive at and leave each slice. `start` gives those that arrive at a later one, to skip to."""
+        """The states that arrive at and leave each slice. `start` gives those arriving at a later one, to skip to."""
 
     @abstractmethod
     def take(self, states: Float[Tensor, "1 row d_model"], rows: Int[Tensor, " chosen"]) -> Tensor:

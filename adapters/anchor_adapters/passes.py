@@ -110,10 +110,11 @@ class Watcher:
     def continued(self, tokens: Tensor | None, new: Tensor, mask: object, start: int) -> Frame:
         """The frame of a pass that adds `new` (its ids, or else its states) to `start` cached columns."""
         shape = len(new), start + new.shape[1]
-        frame = Frame(torch.ones(shape, dtype=torch.bool, device=new.device), tokens, self.tokenization, start=start)
         earlier = self.last if self.last and len(self.last.real) == len(new) else None
-        if start:
-            frame = replace(frame, tokens=_joined(earlier, tokens, start))
+        all_tokens = _joined(earlier, tokens, start) if start else tokens
+        frame = Frame(
+            torch.ones(shape, dtype=torch.bool, device=new.device), all_tokens, self.tokenization, start=start
+        )
         if isinstance(mask, Tensor) and mask.shape == shape:
             return replace(frame, real=mask.to(new.device).bool())
         if mask is not None:

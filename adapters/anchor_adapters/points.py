@@ -92,7 +92,7 @@ class Tap:
     in_place: bool = False
 
     def read(self, hook_arguments: tuple[object, object]) -> Tensor:
-        """The states among a PyTorch hook's last arguments: `(args, kwargs)` before a module, `(args, output)` after."""
+        """The states in a PyTorch hook's last arguments: `(args, kwargs)` before a module, `(args, output)` after."""
         match self.side, hook_arguments:
             case "output", (_, Tensor() as states) | (_, [Tensor() as states, *_]):
                 return states

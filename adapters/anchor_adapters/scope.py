@@ -242,10 +242,12 @@ class _Dispatcher:
         self._show(arriving, leaving, self._readers(who_asked=False))
         if leaving is arriving:
             return None
+        if self.point.name not in EMBEDDINGS:
+            leaving = leaving.reshape(given.shape)
         if self.tap.in_place:
-            given.copy_(leaving.reshape(given.shape))
+            given.copy_(leaving)
             return None
-        return self.tap.replaced(arguments, leaving.reshape(given.shape))
+        return self.tap.replaced(arguments, leaving)
 
     def show_leaving(self, _: nn.Module, *arguments: Any) -> None:
         if scopes := self._readers():
@@ -271,6 +273,8 @@ class _Dispatcher:
         """As `[line, column, width]`, or for heads `[line, column, head, d_head]`."""
         if states.ndim == 2 and scope.frame is not None:  # OPT's MLPs take one row for each token
             states = einops.rearrange(states, "(line column) width -> line column width", column=scope.frame.shape[1])
+        if self.point.name == "pos_embed" and scope.frame is not None and len(states) == 1:  # one row serves all lines
+            states = states.expand(scope.frame.shape[0], -1, -1)
         if self.point.name == "z" and states.ndim == 3:
             heads = scope.adapter.n_heads
             return einops.rearrange(states, "line column (head d_head) -> line column head d_head", head=heads)

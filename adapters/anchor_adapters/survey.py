@@ -43,7 +43,7 @@ def sound_points(adapter: Adapter) -> dict[Point, int]:
 
 def sample_frame(adapter: Adapter) -> Frame:
     """A small, fixed input for trials."""
-    shape = 2, int(min(12, adapter.n_ctx))
+    shape = 2, min(12, adapter.n_ctx)
     tokens = torch.randint(len(adapter.W_E), shape, generator=torch.Generator().manual_seed(0))
     return adapter.frame(tokens, torch.ones_like(tokens))
 

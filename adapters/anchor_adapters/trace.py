@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor, nn
+from torch import Tensor
 
 from anchor_adapters.base import Adapter
 from anchor_adapters.errors import AnchorHooksError
@@ -38,6 +38,7 @@ class Trace:
         packing: The states' layout, if it isn't `[line, column, ...]`.
         make_clean: Gives the trace of the same batch without the edit.
         check_readout: Raises if the weights that make logits are no longer those of the pass.
+        columns: Where each selector falls, which the traces of one batch share.
     """
 
     adapter: Adapter
@@ -49,7 +50,6 @@ class Trace:
     make_clean: "Callable[[], Trace] | None" = None
     check_readout: Callable[[], None] | None = None
     columns: dict[Positions, Int[Tensor, " line"]] = field(default_factory=dict)
-    """Where each selector falls, which the traces of one batch share."""
     _log_probs: dict[bytes, Tensor] = field(default_factory=dict, init=False)
     _writes: dict[str, Tensor] = field(default_factory=dict, init=False)
 
@@ -278,14 +278,15 @@ def stale_logits() -> AnchorHooksError:
 
 def _readout_sample(adapter: Adapter) -> list[Tensor]:
     """Small weights whole, and of large ones a row and a column: enough to show a change to any row or column."""
-    blocks, modules, sample = set(adapter.blocks), [adapter.model], []
+    blocks, modules = set(adapter.blocks), [adapter.model]
+    sample: list[Tensor] = []
     while modules:
-        module: nn.Module = modules.pop()
+        module = modules.pop()
         modules += [child for child in module.children() if child not in blocks]
-        for weight in filter(lambda each: each is not None and not each.is_meta, module._parameters.values()):
-            assert weight is not None
-            is_large = weight.ndim == 2 and weight.numel() > 2**16
-            sample += [weight[-1], weight[:, -1]] if is_large else [weight]
+        for weight in module._parameters.values():  # not `parameters`, which a bridge redirects
+            if weight is not None and not weight.is_meta:
+                is_large = weight.ndim == 2 and weight.numel() > 2**16
+                sample += [weight[-1], weight[:, -1]] if is_large else [weight]
     return [part.detach().clone() for part in sample]
 
 

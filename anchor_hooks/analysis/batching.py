@@ -79,7 +79,7 @@ class Batch:
         return self._clean_in(self._packing)
 
     def edited(self, plan: Plan, is_only_pass: bool = False) -> Trace:
-        """The pass under `plan`. Unless it `is_only_pass`, it starts from the clean stream at the first edited slice."""
+        """The pass under `plan`. Unless it `is_only_pass`, it starts from the clean stream where that is edited."""
         if plan.adapter.model is not self.adapter.model:
             return self._on_other_model(plan.adapter)
         masks = plan.masks(self.frame)

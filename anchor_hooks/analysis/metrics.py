@@ -28,6 +28,23 @@ from anchor_hooks.analysis.contract import contract_errors
 from anchor_hooks.edits.placement import Placed, Subspaces, point_of
 from anchor_hooks.subspaces.subspace import Subspace
 
+__all__ = [
+    "accuracy",
+    "alignment",
+    "contract",
+    "damage",
+    "displacement",
+    "kl",
+    "kl_divergence",
+    "logit_diff",
+    "loss",
+    "prediction",
+    "response",
+    "touched",
+    "write_sum",
+    "writes",
+]
+
 EVERYWHERE = Positions(slice(None))
 
 

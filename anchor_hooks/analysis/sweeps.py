@@ -1,7 +1,6 @@
 """Many edits on many models, to one labelled result."""
 
 import itertools
-import numbers
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar, cast
@@ -76,7 +75,7 @@ def sweep(
         A variable for each metric, over (model, edit, line, ...).
     """
     axes: Axes = {}
-    each_model = _listed("model", models, lambda model: adapt(model).name, axes)
+    each_model: list[Model] = _listed("model", models, lambda model: adapt(model).name, axes)
     if isinstance(edits, Grid):
         each_edit = edits.edits
         axes |= edits.axes
@@ -169,7 +168,8 @@ class _Table:
                 if not dims and table.shape != shape:
                     raise AnchorHooksError(f"The metric {key!r} changes shape. Name its dimensions with ah.Metric.")
                 self.values[key][tuple(map(slice, table.shape))] = table
-        self.values[key][(*where, *map(slice, values.shape[1:]))] = values
+        cells: tuple[int | slice, ...] = (*where, *map(slice, values.shape[1:]))
+        self.values[key][cells] = values
 
 
 def _inputs(tokens: object, metrics: object, mask: object, axes: Axes, shape: tuple[int, int]) -> list[_Table]:
@@ -214,13 +214,17 @@ def _by_label(name: str, given: object, label: Callable[[Item], object]) -> dict
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise AnchorHooksError(f"{name} must be a list or a dict of values, not {brief(given)}.")
-    items = list(given.items()) if isinstance(given, Mapping) else [(label(value), value) for value in given]
-    items = [(key if isinstance(key, str | numbers.Real) else str(key), value) for key, value in items]
+    pairs = list(given.items()) if isinstance(given, Mapping) else [(label(value), value) for value in given]
+    items: list[tuple[Hashable, Item]] = [(_as_coordinate(key), value) for key, value in pairs]
     if not items:
         raise AnchorHooksError(f"{name} is empty.")
     if len(dict(items)) < len(items):  # nothing is dropped for want of a name
         return {f"{number}: {key}": value for number, (key, value) in enumerate(items)}
     return dict(items)
+
+
+def _as_coordinate(label: object) -> Hashable:
+    return label if isinstance(label, str | int | float | np.number) else str(label)
 
 
 def _plan(model: Model, adapter: Adapter, arm: Arm) -> Plan:

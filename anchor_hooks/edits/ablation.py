@@ -57,7 +57,7 @@ def ablate(model: AnyModel, subspace: Subspace) -> AnyModel:
 
 
 def ablation_hooks(model: Model, subspace: Subspace) -> list[NamedHook]:
-    """What `ablate` does to a language model, as hooks: the subspace goes from every output that is added to the stream.
+    """What `ablate` does to a language model, as hooks: the subspace goes from every output added to the stream.
 
     `Project` at every slice differs, as it leaves each MLP to read what the attention just before it wrote.
 

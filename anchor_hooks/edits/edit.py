@@ -141,7 +141,7 @@ class Operator(Placed, Edit, Storable):
         return dict.fromkeys(self.points(adapter))
 
     def act(self, states: States, site: Site) -> States:
-        """`move` the `states` at a `site`, then restore their lengths, their dtype and the tokens that were not selected."""
+        """`move` the `states` at a `site`, then restore their lengths, their dtype and the unselected tokens."""
         moved = self._checked(self.move(states, site), states)
         if site.on_sphere or self.keep_norm:
             moved = _rescaled(widened(moved), widened(states), site.on_sphere)

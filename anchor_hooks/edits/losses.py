@@ -82,7 +82,7 @@ class Anchor(StreamLoss):
         return self.value(alignments, pulled, torch.searchsorted(numbers.long().sort().values, numbers.long()))
 
     def value(self, alignments: Alignments, pulled: Mask, groups: Int[Tensor, "line column"]) -> Float[Tensor, ""]:
-        """The loss from `alignments`, where some tokens are `pulled`. Numbers of `groups` are below that of the columns."""
+        """The loss from `alignments`, where some tokens are `pulled`. `groups` are numbered like columns."""
         if self.temperature is None:
             return _mean_where(1 - alignments, pulled)
         scores = ((alignments - 1) / self.temperature).masked_fill(~pulled, -2 / self.temperature)

@@ -131,7 +131,7 @@ class Patch(Operator):
         for point in subspaces:
             if point.whole not in cached:
                 mend = (
-                    f"It has {list(self.cache.states)}"
+                    f"It has {list(Source.of(self.cache).states)}"
                     if point.name == STREAM
                     else f"Make it with point={point.name!r}"
                 )
@@ -176,8 +176,8 @@ class Patch(Operator):
                 line, column = map(int, lacking.nonzero()[0])
                 raise AnchorHooksError(
                     f"The cache to patch from ends before position {int(target.position[line, column])} of line "
-                    f"{line + (target.lines.start or 0)} has a counterpart: its {int(source.lengths[line])} tokens hold "
-                    "fewer selected ones. Narrow the patch, as with .at(positions='prompt') or .at(positions=-1)."
+                    f"{line + (target.lines.start or 0)} has a counterpart: it has fewer selected tokens. "
+                    "Narrow the patch, as with .at(positions='prompt') or .at(positions=-1)."
                 )
             found = torch.where(selected, paired, found)
         return found[:, target.window]

@@ -97,7 +97,7 @@ class Placed:
         return points
 
     def subspaces(self, given: Subspaces, adapter: Adapter, reads_cosine: bool = True) -> dict[Point, Subspace]:
-        """The subspace for each point of this place, having checked that it means there what it did where it was fitted.
+        """The subspace for each point of this place, checked to mean there what it did where it was fitted.
 
         Args:
             given: The subspaces. A dict narrows a place that names no depths or heads to its own keys.
@@ -138,14 +138,15 @@ class Placed:
         """A dict's keys mean slices or layers by where it was fitted, so it may not move between the two."""
         fitted_at = {subspace.point for _, subspace in subspaces.items if subspace.origin or subspace.point != STREAM}
         has_heads = self.heads is not None or any(isinstance(key, tuple) for key, _ in subspaces.items)
-        name = self.point or ("z" if has_heads else min(fitted_at, default=STREAM))
-        if has_heads and name != "z":
-            raise AnchorHooksError(f"{subspaces} is by (layer, head), and {name} has no heads.")
+        stated = STREAM if self.slices is not None else self.point
+        name = stated or ("z" if has_heads else min(fitted_at, default=STREAM))
         if any((each == STREAM) != (name == STREAM) for each in fitted_at) or (len(fitted_at) > 1 and not self.point):
             raise AnchorHooksError(
                 f"{subspaces} was fitted at {' and '.join(sorted(fitted_at))}, so its keys mean something else at "
                 f"{name}. Fit with point={name!r}, or take one subspace from the dict."
             )
+        if has_heads and name != "z":
+            raise AnchorHooksError(f"{subspaces} is by (layer, head), and {name} has no heads.")
         return name
 
     def _set(self, **values: object) -> None:
@@ -211,7 +212,7 @@ def _parse_indices(name: str, given: object) -> tuple[int, ...] | slice | None:
     items = given if isinstance(given, list | tuple | set | range) else [given]
     if not 0 < len(items) <= MAX_TERMS or not all(map(is_whole, items)):
         raise AnchorHooksError(f"{name} must be an integer, a non-empty list of them or a slice, not {brief(given)}.")
-    return tuple(map(int, items))
+    return tuple(int(item) for item in items if is_whole(item))
 
 
 def _chosen(name: str, indices: Indices | None, count: int) -> list[int]:

@@ -1,6 +1,7 @@
 """An edit worked out for one model: which operators act at each point, and on which tokens of a pass."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -114,7 +115,8 @@ class Plan(Editor):
         return Pass(actions)
 
 
-class Pass(NamedTuple):
+@dataclass(frozen=True)
+class Pass:
     """A plan for one forward pass: call it with a point and the states that arrive there."""
 
     actions: dict[Point, Actions]

@@ -19,7 +19,7 @@ class Labels(NamedTuple):
 
     def given_over(self, axes: int) -> np.ndarray:
         """Whether each item has all its labels, where the first `axes` count the items."""
-        return self.is_given.reshape(*self.is_given.shape[:axes], -1).all(-1)
+        return np.asarray(self.is_given.reshape(*self.is_given.shape[:axes], -1).all(-1))
 
 
 def parse_labels(labels: object) -> Labels:

@@ -43,8 +43,8 @@ class Subspace(Storable):
     """
 
     basis: Float[Tensor, "rank d_model"]
-    dual: Float[Tensor, "rank d_model"]
-    mean: Float[Tensor, " d_model"]
+    dual: Float[Tensor, "_rank _d_model"]  # the constructor checks these itself, with a better message
+    mean: Float[Tensor, " _d_model"]
     label: str = "custom"
     origin: Origin | None = None
     point: str = STREAM

@@ -8,7 +8,7 @@ Each way is timed in turns with the same call unedited, on the model class that 
 
 import statistics
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import nnsight
@@ -26,6 +26,7 @@ plain = transformers.AutoModelForCausalLM.from_pretrained(NAME)
 traced = nnsight.TransformersModel(NAME, task="text-generation", dispatch=True)
 subspace = ah.Subspace.random(768)
 edit, vector = ah.Project(subspace), subspace.basis[0]
+on_outputs = edit.at(range(1, 7))  # what the other libraries edit
 tokens = torch.randint(50_000, (4, 64), generator=torch.Generator().manual_seed(0))
 GREEDY = {"max_new_tokens": NEW_TOKENS, "do_sample": False}
 HF_GREEDY = GREEDY | {"min_new_tokens": NEW_TOKENS, "pad_token_id": 50256}
@@ -33,6 +34,14 @@ HF_GREEDY = GREEDY | {"min_new_tokens": NEW_TOKENS, "pad_token_id": 50256}
 
 def project(states, hook=None):
     return states - (states @ vector)[..., None] * vector
+
+
+@contextmanager
+def by_hand():
+    with ExitStack() as stack:
+        for block in plain.transformer.h:
+            stack.enter_context(block.register_forward_hook(lambda module, args, states: project(states)))
+        yield
 
 
 def with_nnsight(ids, generate):
@@ -77,8 +86,13 @@ names = ["blocks.0.hook_resid_pre", *(f"blocks.{layer}.hook_resid_post" for laye
 steering = SteeringVector(dict.fromkeys(range(6), vector))
 unedited_bridge, unedited_plain = partial(on_bridge, nullcontext), partial(on_plain, nullcontext)
 ways = {
-    "anchor_hooks": (partial(on_bridge, partial(edit.applied, bridge)), unedited_bridge),
-    "a hand-written hook": (partial(on_bridge, lambda: bridge.hooks([(n, project) for n in names])), unedited_bridge),
+    "anchor_hooks, plain model": (partial(on_plain, partial(on_outputs.applied, ah.adapt(plain))), unedited_plain),
+    "a hand-written PyTorch hook": (partial(on_plain, by_hand), unedited_plain),
+    "anchor_hooks, bridge": (partial(on_bridge, partial(edit.applied, bridge)), unedited_bridge),
+    "a hand-written TransformerLens hook": (
+        partial(on_bridge, lambda: bridge.hooks([(n, project) for n in names])),
+        unedited_bridge,
+    ),
     "steering-vectors": (
         partial(on_plain, partial(steering.apply, plain, operator=ablation_operator())),
         unedited_plain,
@@ -102,10 +116,13 @@ def loop():
     return logits[..., 5] - logits[..., 6]
 
 
-def sweep():
-    return torch.tensor(ah.sweep(bridge, prompts, edits, {"gap": ah.metrics.logit_diff(5, 6)}).gap.values)
+def sweep(model):
+    return torch.tensor(ah.sweep(model, prompts, edits, {"gap": ah.metrics.logit_diff(5, 6)}).gap.values)
 
 
-torch.testing.assert_close(sweep(), loop(), atol=1e-3, rtol=0)
-looped, swept = map(statistics.median, zip(*[(seconds(loop), seconds(sweep)) for _ in range(7)], strict=True))
-print(f"\nSeven one-slice edits, 16 × 16 tokens: {looped:.2f} s in a loop, {swept:.2f} s swept, {looped / swept:.1f}×.")
+print()
+for name, model in {"bridge": bridge, "plain model": plain}.items():
+    torch.testing.assert_close(sweep(model), loop(), atol=1e-3, rtol=0)
+    timed = [(seconds(loop), seconds(partial(sweep, model))) for _ in range(5)]
+    looped, swept = map(statistics.median, zip(*timed, strict=True))
+    print(f"Seven edits, {name}: {looped:.2f} s in a loop, {swept:.2f} s swept, {looped / swept:.1f}×.")

@@ -198,3 +198,16 @@ def test_as_hooked_transformer(ngpt):
     edit = ah.Project(ah.Subspace.axis(0, 32)).at(positions="op2")
     assert torch.equal(ah.run_with_cache(copy.deepcopy(hooked), LINE, edit)[0], ah.run_with_cache(ngpt, LINE, edit)[0])
     assert greedy(hooked, LINE, 3) == greedy(ngpt, LINE, 3)
+
+
+def test_the_answer_is_read_at_the_equals_sign_of_a_vocabulary_without_a_plus():
+    model = ah.NGPT.untrained(ah.Architecture(), ["a", "b", "="])
+    logits, cache = ah.run_with_cache(model, "a b = a")
+    close(ah.response(cache, "b"), logits[:, 2].softmax(-1)[:, model.to_single_token("b")])
+    with refused("must pick one token"):
+        ah.response(ah.cache_stream(model, "a b"), "b")
+
+
+def test_an_architecture_is_not_a_checkpoint():
+    with refused(r"NGPT.untrained\(architecture"):
+        ah.NGPT(ah.Architecture())

@@ -63,3 +63,12 @@ def test_a_constant_site_scores_the_folds_own_floor(anchored):
 def test_bad_targets_and_folds_are_named(ngpt, targets, folds, message):
     with refused(message):
         ah.probe_map(ah.cache_stream(ngpt, TOKENS), targets, folds)
+
+
+@pytest.mark.parametrize("gap", [np.nan, -100])
+def test_a_line_whose_target_is_missing_is_left_out(ngpt, gap):
+    tokens = random_tokens(30, 2)
+    targets, folds, kept = tokens[:, 0].numpy() / 100, np.arange(30) % 3, np.arange(30) % 4 > 0
+    with_gaps = ah.probe_map(ah.cache_stream(ngpt, tokens), np.where(kept, targets, gap), folds)
+    close(with_gaps.r2, ah.probe_map(ah.cache_stream(ngpt, tokens[kept]), targets[kept], folds[kept]).r2, 1e-4)
+    assert with_gaps.prediction.isel(line=~kept).isnull().all()

@@ -1,9 +1,26 @@
+import copy
+from contextlib import ExitStack
+
+import peft
 import pytest
 import torch
 import transformers
 
 import anchor_hooks as ah
-from helpers import LANGUAGE_MODELS, WIDTH, build, close, direction, randn, random_tokens, refused, shared, tiny_ngpt
+from helpers import (
+    LANGUAGE_MODELS,
+    TL3,
+    WIDTH,
+    build,
+    close,
+    direction,
+    logits_of,
+    randn,
+    random_tokens,
+    refused,
+    shared,
+    tiny_ngpt,
+)
 
 TOKENS, SUBSPACE = random_tokens(3, 8, seed=4), direction(rank=2)
 ABLATABLE = [name for name in (*LANGUAGE_MODELS, "granite") if name != "gemma2"]
@@ -88,3 +105,76 @@ def test_an_export_that_fills_the_disk_leaves_nothing_behind(tmp_path, monkeypat
     with refused("No space left"):
         ah.export(shared("gpt2"), tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+PLAIN = ["gpt2", "llama", "neox", "falcon", "opt", "granite", "mixtral", "qwen_moe", "gpt_oss"]
+BRIDGED_EXPERTS = [] if TL3 else ["mixtral", "qwen_moe", "gpt_oss"]
+
+
+@pytest.mark.parametrize(
+    "name", [*(f"{name}-plain" for name in PLAIN), "gpt2-lora", "llama-lora", "qwen_moe-lora", *BRIDGED_EXPERTS]
+)
+@torch.no_grad()
+def test_plain_models_loras_and_experts_are_ablated_and_exported(name, tmp_path):
+    model, many = build(name), random_tokens(40, 20, seed=9)  # enough to reach every expert
+    weights, config = copy.deepcopy(model.state_dict()), model.config.to_dict()
+    ablated = ah.ablate(model, SUBSPACE)
+    assert abs(ah.alignment(ah.cache_stream(ablated, many), SUBSPACE)).max() < 1e-5
+    for exported, folder in ((ablated, tmp_path / "ablated"), (model, tmp_path / "as it is")):
+        ah.export(exported, folder)
+        close(
+            transformers.AutoModelForCausalLM.from_pretrained(folder)(TOKENS).logits, logits_of(exported, TOKENS), 1e-4
+        )
+    assert all(torch.equal(weights[key], value) for key, value in model.state_dict().items())
+    assert model.config.to_dict() == config
+
+
+@pytest.mark.parametrize("name", ["llama-plain", "llama-lora", "mixtral-plain"])
+@torch.no_grad()
+def test_an_ablated_plain_model_equals_hand_written_hooks_and_ours(name):
+    model = shared(name)
+    decoder, basis = model.get_decoder(), SUBSPACE.basis
+
+    def remove(module, args, output):
+        states = output[0] if isinstance(output, tuple) else output
+        states = states - states @ basis.T @ basis
+        return (states, *output[1:]) if isinstance(output, tuple) else states
+
+    with ExitStack() as stack:
+        for module in [
+            decoder.embed_tokens,
+            *(part for layer in decoder.layers for part in (layer.self_attn, layer.mlp)),
+        ]:
+            stack.enter_context(module.register_forward_hook(remove))
+        expected = model(TOKENS).logits
+    ablated = ah.ablate(model, SUBSPACE)
+    assert type(ablated).__name__.endswith("ForCausalLM")
+    close(ablated(TOKENS).logits, expected, 1e-4)
+    with ah.adapt(model).hooks(ah.ablation_hooks(model, SUBSPACE)):
+        close(model(TOKENS).logits, expected, 1e-4)
+
+
+@torch.no_grad()
+def test_a_lora_that_transformers_itself_added_is_merged(tmp_path):
+    model = build("llama-plain")
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["o_proj", "lm_head"], init_lora_weights=False))
+    assert abs(ah.alignment(ah.cache_stream(ah.ablate(model, SUBSPACE), TOKENS), SUBSPACE)).max() < 1e-5
+    ah.export(model, tmp_path)
+    assert not list(tmp_path.glob("adapter*"))
+    close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("gemma2-plain", "normalizes"),
+        ("olmo2-plain", "normalizes"),
+        ("mamba-plain", "recurrent"),
+        ("bloom-plain", "still has an alignment"),
+        ("projected_opt-plain", "projected"),
+        ("outside", "doesn't list the weights"),
+    ],
+)
+def test_a_plain_model_that_cannot_lose_a_subspace_is_refused(name, message):
+    with refused(message):
+        ah.ablate(shared(name), SUBSPACE)

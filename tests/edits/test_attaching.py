@@ -8,16 +8,23 @@ import torch
 import transformers
 
 import anchor_hooks as ah
-from helpers import EACH_CLASS, LAYERS, WIDTH, build, close, direction, greedy, moved, randn, random_tokens, refused
+from helpers import (
+    EACH_CLASS,
+    LAYERS,
+    WIDTH,
+    attachments,
+    build,
+    close,
+    direction,
+    greedy,
+    moved,
+    randn,
+    random_tokens,
+    refused,
+)
 
 STEER = ah.Steer(direction(), 8.0)
 TOKENS = random_tokens(2, 5)
-
-
-def hook_count(model):
-    modules = [*model.modules(), *getattr(model, "original_model", model).modules()]
-    overrides = sum(name in vars(module) for module in modules for name in ("forward", "generate", "run_with_cache"))
-    return overrides + sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in modules)
 
 
 @pytest.mark.parametrize(
@@ -86,12 +93,12 @@ def test_fwd_hooks_refuse_to_place_positions_while_decoding(model, cached):
 
 
 def test_an_exception_leaves_the_model_as_it_was(model):
-    logits, count = model(TOKENS), hook_count(model)
+    logits, count = model(TOKENS), attachments(model)
     with pytest.raises(ZeroDivisionError), STEER.applied(model), ah.Apply(lambda _: 1 / 0).applied(model):
         greedy(model, TOKENS, 2)
     with refused("width 33"):
         (STEER >> ah.Project(ah.Subspace.axis(0, WIDTH + 1))).applied(model)
-    assert hook_count(model) == count
+    assert attachments(model) == count
     assert torch.equal(model(TOKENS), logits)
 
 
@@ -222,3 +229,25 @@ def test_an_edit_first_used_in_generation_can_still_be_trained_through(model):
         with torch.inference_mode():
             model(TOKENS)
         assert torch.autograd.grad(model(TOKENS).sum(), next(model.parameters()))[0].any()
+
+
+@torch.no_grad()
+def test_an_edit_that_start_at_layer_would_skip_is_refused(model):
+    edit, clean = STEER.at([1, 3]), model(TOKENS, stop_at_layer=2)
+    with refused("starts after slice 1"), edit.applied(model):
+        model(clean, start_at_layer=2)
+    with edit.applied(model):
+        close(model(model(TOKENS, stop_at_layer=2), start_at_layer=2), model(TOKENS), 1e-4)
+
+
+def test_fwd_hooks_see_the_pads_and_roles_in_the_ids(ngpt):
+    tokens, edit = ngpt.to_tokens(["c3c0 = c960", "cf00 + c3c0 ="]), STEER.at(1, [-1, "op2"])
+    with edit.applied(ngpt):
+        expected = ngpt(tokens)
+    close(ngpt.run_with_hooks(tokens, fwd_hooks=edit.fwd_hooks(ngpt)), expected)
+
+
+def test_a_decomposition_includes_a_hook_of_the_users_own_on_resid_pre(model):
+    with model.hooks(fwd_hooks=[("blocks.1.hook_resid_pre", lambda states, hook: states + 1)]):
+        _, cache = ah.run_with_cache(model, TOKENS)
+    close(cache.decompose_resid().sum(0), cache["resid_post", LAYERS - 1], 1e-4)

@@ -1,6 +1,7 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from concept_erasure import LeaceEraser
@@ -112,3 +113,50 @@ def test_moments_that_wait_on_disk_give_the_same_fit_and_can_be_copied(size, mon
         fitter.update(*part)
     close(fitter.xx.matrix(), len(x) * covariance(x, x), 1e-9)
     close(earlier.xx.matrix(), (len(x) - size) * covariance(x[:-size], x[:-size]), 1e-9)
+
+
+@pytest.mark.parametrize("scale", [7e-4, 1e-8, 1e4])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_leace_is_the_same_eraser_at_any_scale(scale, offset):
+    x, z = data(5)
+    offset = offset * 100 * scale
+    close(
+        (erase(ah.Subspace.leace(scale * x + offset, z), scale * x + offset) - offset) / scale,
+        erase(ah.Subspace.leace(x, z), x),
+        1e-8,
+    )
+
+
+class OnAGpu(torch.Tensor):
+    """As far as NumPy can tell."""
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("can't convert cuda:0 device type tensor to numpy")
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+@pytest.mark.parametrize(
+    "with_gaps",
+    [
+        lambda labels, gap: np.where(gap, -100, labels),
+        lambda labels, gap: np.where(gap, -100.0, labels),
+        lambda labels, gap: np.where(gap, np.nan, labels),
+        lambda labels, gap: np.stack([labels, np.where(gap, -100, labels)], axis=1),
+        lambda labels, gap: np.stack([np.where(gap, np.nan, labels), labels], axis=1),
+        lambda labels, gap: [None if skip else int(label) for label, skip in zip(labels, gap, strict=True)],
+        lambda labels, gap: [np.nan if skip else "ab"[label] for label, skip in zip(labels, gap, strict=True)],
+        lambda labels, gap: pd.Series(np.array(["a", "b"])[labels]).mask(gap),
+        lambda labels, gap: pd.Series(labels, dtype="Int64").mask(gap),
+        lambda labels, gap: pd.Series(labels == 1, dtype="boolean").mask(gap),
+        lambda labels, gap: [each.as_subclass(OnAGpu) for each in torch.tensor(np.where(gap, -100, labels))],
+    ],
+)
+def test_a_label_of_minus_100_nan_or_none_is_left_out_in_every_form(with_gaps):
+    (x, z), gap = data(6), np.arange(200) % 3 == 0
+    labels = (z[:, 0] > 0).long().numpy()
+    close(
+        ah.Subspace.diff_in_means(x, with_gaps(labels, gap)).basis,
+        ah.Subspace.diff_in_means(x[~gap], labels[~gap]).basis,
+    )

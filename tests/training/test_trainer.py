@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import torch
 from dask.distributed import Client
 
 import anchor_hooks as ah
+import shapes
 from anchor_hooks.colors.training.batches import sample_batch
 from anchor_hooks.colors.training.run_files import RunFiles
 from anchor_hooks.colors.training.stepper import Stepper
@@ -33,7 +35,7 @@ def finished(tmp_path_factory):
 def gradients(recipe, compile=False):
     model = ah.NGPT.untrained(recipe.architecture, ah.colors.VOCABULARY)
     stepper = Stepper(model, recipe, 0, torch.float32)
-    with stepper.running(compile):
+    with shapes.unchecked() if compile else contextlib.nullcontext(), stepper.running(compile):
         return model, *stepper.gradients(sample_batch(recipe, 0, 0), 0.3, 0.2)
 
 

@@ -2,16 +2,16 @@
 
 import copy
 import inspect
-import math
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor, nn
 
-from anchor_adapters.base import Adapter, Writer
+from anchor_adapters.base import Adapter, Logits, Writer
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Mask
 from anchor_adapters.hf.named_hooks import NamedHook, NamedHooks
@@ -46,10 +46,10 @@ class TransformersAdapter(Adapter):
             blocks=cast(nn.ModuleList, core.get_submodule(self._paths["blocks"])),
             head=core.get_output_embeddings(),
             tokenization=_tokenization(tokenizer, core, len(cast(Tensor, embedding.weight))),
-            name=core.name_or_path.rstrip("/").rpartition("/")[2] or type(core).__name__,
+            name=(core.name_or_path or "").rstrip("/").rpartition("/")[2] or type(core).__name__,
             width=getattr(config, "hidden_size", None),
             n_heads=getattr(config, "num_attention_heads", None) or 1,
-            n_ctx=getattr(config, "max_position_embeddings", None) or math.inf,
+            n_ctx=getattr(config, "max_position_embeddings", None) or sys.maxsize,
         )
 
     def __call__(self, lines: Lines | None = None, **options: Any) -> object:
@@ -89,7 +89,7 @@ class TransformersAdapter(Adapter):
     def core(self) -> nn.Module:
         return self._core
 
-    def forward(self, tokens: Int[Tensor, "line column"], real: Mask) -> Float[Tensor, "line column d_vocab"]:
+    def forward(self, tokens: Int[Tensor, "line column"], real: Mask) -> Logits:
         options: Arguments = {"attention_mask": real.long(), "use_cache": False}
         # The model's own forward pass would count pads that come before a token. Its `generate` does this too.
         if self._takes_positions and (real[:, 1:] > real[:, :-1]).any():
@@ -176,8 +176,8 @@ def _merged(model: nn.Module) -> nn.Module:
     else:  # transformers' own `add_adapter` puts PEFT's layers in without a wrapper
         for name, layer in list(model.named_modules()):
             if hasattr(layer, "base_layer"):
-                layer.merge()  # type: ignore[operator]
-                model.set_submodule(name, layer.get_base_layer())  # type: ignore[operator]
+                layer.merge()
+                model.set_submodule(name, layer.get_base_layer())
     for name in ("peft_config", "_hf_peft_config_loaded"):
         vars(model).pop(name, None)
     return model

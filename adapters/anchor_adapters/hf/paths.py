@@ -3,8 +3,8 @@
 import copy
 import re
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Literal, Protocol
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal
 
 from torch import Tensor, nn
 
@@ -13,6 +13,7 @@ from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.points import Tap
 
 if TYPE_CHECKING:
+    from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
     from transformers import PreTrainedModel
 
 Paths = dict[str, str]
@@ -29,11 +30,6 @@ _TAPS: dict[str, list[tuple[str, Literal["input", "output"]]]] = {
 }
 # TransformerLens doesn't map the inside of experts. These are the names that transformers gives their last layer.
 _EXPERT_OUTPUT = re.compile(r"(^|\.)(down_proj|w2|output_linear)(_bias|(\._original_component)?\.(weight|bias))?$")
-
-
-class _Component(Protocol):
-    name: str | None
-    submodules: Mapping[str, "_Component"]
 
 
 def paths_of(model: "PreTrainedModel") -> Paths:
@@ -140,7 +136,7 @@ def _listed_paths(model: "PreTrainedModel") -> Paths:
         return {}
     try:
         config = build_bridge_config_from_hf(copy.deepcopy(model.config), family, family, model.dtype)
-        components = SUPPORTED_ARCHITECTURES[family](config).component_mapping
+        components = SUPPORTED_ARCHITECTURES[family](config).component_mapping or {}
     except (ValueError, NotImplementedError):  # a variant that it doesn't bridge
         return {}
     paths = {key: part.name for key, part in components.items() if part.name}
@@ -151,7 +147,7 @@ def _listed_paths(model: "PreTrainedModel") -> Paths:
     return paths
 
 
-def _paths_below(component: _Component, key: str, prefix: str) -> Paths:
+def _paths_below(component: "GeneralizedComponent", key: str, prefix: str) -> Paths:
     paths = {}
     for name, part in component.submodules.items():
         if part.name:  # OPT's MLP has no module of its own

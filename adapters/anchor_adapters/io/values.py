@@ -21,7 +21,7 @@ class Storable:
 
     def stored_fields(self) -> dict[str, object]:
         """What a file keeps of this value."""
-        declared = {each.name: each.init for each in fields(self)} if is_dataclass(self) else {}
+        declared: dict[str, bool] = {each.name: each.init for each in fields(self)} if is_dataclass(self) else {}
         lost = [name for name in vars(self) if name not in declared and not hasattr(type(self), name)]
         if lost:
             raise AnchorHooksError(

@@ -109,6 +109,8 @@ class LensAdapter(Adapter):
 
     def mask_on_side(self, tokens: Tensor, arguments: Arguments) -> Tensor:
         """The mask that TransformerLens makes for itself, once it knows the side."""
+        if self.lens.tokenizer is None:
+            return torch.ones_like(tokens)
         prepends = arguments.get("prepend_bos")
         prepends = self.lens.cfg.default_prepend_bos if prepends is None else prepends
         return get_attention_mask(self.lens.tokenizer, tokens, prepends, arguments.get("padding_side"))

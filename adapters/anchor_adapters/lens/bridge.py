@@ -7,10 +7,10 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor, nn
 
-from anchor_adapters.base import Writer
+from anchor_adapters.base import Logits, Writer
 from anchor_adapters.frame import Mask
 from anchor_adapters.hf.adapter import shares_no_keys
 from anchor_adapters.hf.paths import expert_writers, layer_writers, normalizes_outputs
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # The hook points that see a layer's input. A mixture of experts has none for its neurons, whatever its aliases say.
 _INPUTS = {"z": ("attn.o.hook_in",), "post": ("mlp.out.hook_in", "mlp.dense_out.hook_in")}
+_OUTPUTS = {"attn_out": "attn.hook_out", "mlp_out": "mlp.hook_out"}  # for a block that has no alias for them
 
 
 class BridgeAdapter(LensAdapter):
@@ -35,7 +36,7 @@ class BridgeAdapter(LensAdapter):
         self.wrapped = cast("PreTrainedModel", model.original_model)
         self.can_skip_blocks = shares_no_keys(self.wrapped)
 
-    def forward(self, tokens: Int[Tensor, "line column"], real: Mask) -> Float[Tensor, "line column d_vocab"]:
+    def forward(self, tokens: Int[Tensor, "line column"], real: Mask) -> Logits:
         return self.model(tokens, attention_mask=real.long(), use_cache=False)
 
     def tap(self, point: Point) -> Tap | None:
@@ -43,10 +44,10 @@ class BridgeAdapter(LensAdapter):
             block = self.blocks[max(point.depth - 1, 0)]
             return Tap(block._modules["hook_out" if point.depth else "hook_in"])  # type: ignore[arg-type]
         if point.name in EMBEDDINGS:
-            module = _part(self.model, f"{point.name}.hook_out")
+            module = _part(self.model, point.name)
             return None if module is None else Tap(module)
         block = self.blocks[point.depth]
-        alias = getattr(block, "hook_aliases", {}).get(f"hook_{point.name}", f"hook_{point.name}")
+        alias = getattr(block, "hook_aliases", {}).get(f"hook_{point.name}", _OUTPUTS.get(point.name, ""))
         if point.name == "resid_mid":
             # An edit at the bridge's own hook point would reach the MLP, and not the stream.
             module = _part(block, alias.removesuffix(".hook_in")) if alias.endswith(".hook_in") else None
@@ -58,6 +59,8 @@ class BridgeAdapter(LensAdapter):
         return _BridgeWatcher(self)
 
     def hook_name(self, point: Point) -> str | None:
+        if point.name in EMBEDDINGS:
+            return f"{point.name}.hook_out"
         tap = self.tap(point)
         # A point's own name, not an alias: a bridge may run a hook once for each name that it goes by.
         return None if tap is None or tap.in_place else str(tap.module.name)
@@ -102,7 +105,7 @@ class BridgeAdapter(LensAdapter):
 
 
 class _BridgeWatcher(TransformersWatcher):
-    """Follows the wrapped model, through which every pass goes, and learns from the bridge what it doesn't pass down."""
+    """Follows the wrapped model, which runs every pass, and learns from the bridge what it doesn't pass down."""
 
     def __init__(self, adapter: BridgeAdapter) -> None:
         super().__init__(adapter.wrapped, adapter.tokenization)

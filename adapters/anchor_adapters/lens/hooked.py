@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor, nn
 
-from anchor_adapters.base import Writer
+from anchor_adapters.base import Logits, Writer
 from anchor_adapters.frame import Frame, Mask
 from anchor_adapters.hf.paths import module_at, normalizes_outputs, unknown_writers, unquantized
 from anchor_adapters.inputs import is_text
@@ -19,7 +19,7 @@ from anchor_adapters.points import Point, Tap
 class HookedTransformerAdapter(LensAdapter):
     """A HookedTransformer, whose hook points are all that their names say."""
 
-    def forward(self, tokens: Int[Tensor, "line column"], real: Mask) -> Float[Tensor, "line column d_vocab"]:
+    def forward(self, tokens: Int[Tensor, "line column"], real: Mask) -> Logits:
         return self.model(tokens, attention_mask=real.long())
 
     def tap(self, point: Point) -> Tap | None:

@@ -8,7 +8,7 @@ import einops
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from anchor_adapters.base import Adapter, Writer
+from anchor_adapters.base import Adapter, Logits, Writer
 from anchor_adapters.frame import Frame, Mask
 from anchor_adapters.ngpt.architecture import stream_axis
 from anchor_adapters.ngpt.block import unit
@@ -43,7 +43,7 @@ class NGPTAdapter(Adapter):
     def W_E(self) -> Tensor:
         return self.model.embed.W_E
 
-    def forward(self, tokens: Int[Tensor, "line column"], real: Mask) -> Float[Tensor, "line column d_vocab"]:
+    def forward(self, tokens: Int[Tensor, "line column"], real: Mask) -> Logits:
         return self.model(tokens, attention_mask=real)
 
     def tap(self, point: Point) -> Tap | None:

@@ -16,11 +16,14 @@ from transformer_lens.hook_points import HookPoint
 
 from anchor_adapters.ngpt.architecture import Architecture
 
-States = Float[Tensor, "d_model *tokens"]
-Heads = Float[Tensor, "head d_head *tokens"]
+States = Float[Tensor, "d_model ..."]  # a last block may answer for fewer tokens than it is given
+Heads = Float[Tensor, "head d_head ..."]
+Columns = Float[Tensor, "columns *tokens"]
+Rows = Float[Tensor, "rows *tokens"]
 
 
 def unit(x: Tensor, dim: int = 0, out: Tensor | None = None) -> Tensor:
+    """`x` with unit length along `dim`."""
     wide = x.float() if x.element_size() < 4 else x  # squares overflow float16
     scaled = torch.mul(wide, (wide * wide).sum(dim, keepdim=True).clamp_min(1e-24).rsqrt(), out=out)
     return scaled if wide is x else scaled.to(x.dtype)
@@ -31,10 +34,10 @@ class Context(Protocol):
 
     rotation: Float[Tensor, "2 2 half_head *tokens"]
 
-    def linear(self, weight: Float[Tensor, "rows columns"], x: States) -> States:
+    def linear(self, weight: Float[Tensor, "rows columns"], x: Columns) -> Rows:
         return (weight @ x.flatten(1)).unflatten(1, x.shape[1:])
 
-    def linear_then_gelu(self, weight: Float[Tensor, "rows columns"], x: States, between: HookPoint) -> States:
+    def linear_then_gelu(self, weight: Float[Tensor, "rows columns"], x: Columns, between: HookPoint) -> Rows:
         return F.gelu(self.tap(between, self.linear(weight, x)))
 
     def attend(self, attention: "Attention", q: Heads, k: Heads, v: Heads) -> Heads: ...
@@ -74,6 +77,8 @@ def _rotated_unit(x: Heads, rotation: Tensor, context: Context) -> Heads:
 
 
 class Attention(nn.Module):
+    """Causal attention, with unit queries and keys, a rotary encoding and a learned sharpness."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         width, self.heads = architecture.n_embd, (architecture.n_head, architecture.n_head_dim)
@@ -109,6 +114,8 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
+    """Two layers with a GELU between, and a learned gain before it."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.up = nn.Parameter(torch.empty(architecture.n_ff, architecture.n_embd))
@@ -128,6 +135,8 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention and then the MLP, each of which moves the state part of the way toward its output."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.step_size = architecture.step_size
@@ -163,6 +172,8 @@ class Block(nn.Module):
 
 
 class Embed(nn.Module):
+    """A unit vector for each token."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.W_E = nn.Parameter(torch.empty(architecture.vocab_size, architecture.n_embd))
@@ -172,6 +183,8 @@ class Embed(nn.Module):
 
 
 class Unembed(nn.Module):
+    """Logits from the readout, which may be the embedding, and a learned gain."""
+
     def __init__(self, architecture: Architecture, embed: Embed) -> None:
         super().__init__()
         self.readout = embed.W_E if architecture.tie_embeddings else nn.Parameter(torch.empty_like(embed.W_E))

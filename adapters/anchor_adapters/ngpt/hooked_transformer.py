@@ -21,7 +21,8 @@ def as_hooked_transformer(self: Network) -> Network:
         )
     if isinstance(self, transformer_lens.HookedTransformer):
         return self.clone()
-    return _subclass(self.__class__)(self.checkpoint()).to(self.cfg.device)
+    ngpt: type = type(self)
+    return _subclass(ngpt)(self.checkpoint()).to(self.cfg.device)
 
 
 @functools.cache

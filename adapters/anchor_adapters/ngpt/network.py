@@ -126,7 +126,8 @@ class Network(HookedRootModule):
         if tokens is None and (self.architecture.line_mask_token is not None or return_type in ("loss", "both")):
             raise AnchorHooksError("The loss and a line mask need token ids. Pass tokens= along with start_at_layer.")
         if past_kv_cache is not None and not past_kv_cache.frozen:
-            past_kv_cache.previous_attention_mask, past_kv_cache.previous_tokens = frame.real.int(), frame.tokens
+            past_kv_cache.previous_attention_mask = frame.real.int()
+            vars(past_kv_cache)["previous_tokens"] = frame.tokens  # ours: selectors and a line mask need them
 
         residual = self.hook_embed(self.embed(tokens)) if start_at_layer is None else input
         assert isinstance(residual, Tensor)
@@ -143,7 +144,7 @@ class Network(HookedRootModule):
         logits = self.unembed(residual)
         if return_type == "logits":
             return logits
-        loss = self.loss_fn(logits, tokens, frame.real[:, frame.start :], loss_per_token)
+        loss = self.loss_fn(logits, frame.ids[:, frame.window], frame.real[:, frame.window], loss_per_token)
         return loss if return_type == "loss" else Output(logits, loss)
 
     def frame_of(
@@ -170,7 +171,7 @@ class Network(HookedRootModule):
         start = 0 if past_kv_cache is None else past_kv_cache.previous_attention_mask.shape[1]
         if past_kv_cache is not None and start:
             real = torch.cat([past_kv_cache.previous_attention_mask.bool(), real], dim=1)
-            earlier = past_kv_cache.previous_tokens
+            earlier = vars(past_kv_cache)["previous_tokens"]
             ids = None if ids is None or earlier is None else torch.cat([earlier, ids], dim=1)
         frame = Frame(real, ids, self.tokenization, start=start)
         if (longest := int(frame.lengths.max())) > self.cfg.n_ctx:
@@ -199,7 +200,7 @@ class Network(HookedRootModule):
         return self.hook_embed(self.embed(tokens)), tokens, None, real.long()
 
     def loss_fn(
-        self, logits: Tensor, tokens: Tensor | None, attention_mask: Tensor | None = None, per_token: bool = False
+        self, logits: Tensor, tokens: Tensor, attention_mask: Tensor | None = None, per_token: bool = False
     ) -> Tensor:
         """As in HookedTransformer."""
         return lm_cross_entropy_loss(logits, tokens, attention_mask, per_token)

@@ -8,16 +8,18 @@ from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 
 from anchor_adapters import cpu
-from anchor_adapters.ngpt.block import Context, Heads, States
+from anchor_adapters.ngpt.block import Columns, Context, Heads, Rows
 
 _MOST_KEYS = 32
 
 
 class Inference(Context):
-    def linear(self, weight: Float[Tensor, "rows columns"], x: States) -> States:
+    """Products through oneDNN, and results written over their inputs."""
+
+    def linear(self, weight: Float[Tensor, "rows columns"], x: Columns) -> Rows:
         return cpu.onednn_product(weight, x, "none") if cpu.can_use_onednn(x) else super().linear(weight, x)
 
-    def linear_then_gelu(self, weight: Float[Tensor, "rows columns"], x: States, between: HookPoint) -> States:
+    def linear_then_gelu(self, weight: Float[Tensor, "rows columns"], x: Columns, between: HookPoint) -> Rows:
         return (
             cpu.onednn_product(weight, x, "gelu")
             if cpu.can_use_onednn(x)

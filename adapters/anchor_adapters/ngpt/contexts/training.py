@@ -5,7 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchor_adapters.ngpt.architecture import Architecture
-from anchor_adapters.ngpt.block import Attention, Context, Heads, States, rotation_at
+from anchor_adapters.ngpt.block import Attention, Columns, Context, Heads, Rows, rotation_at
 
 
 class Training(Context):
@@ -21,7 +21,7 @@ class Training(Context):
             torch.where(column[: int(band[-1]) + 1, None] <= band, 0.0, -torch.inf) for band in column.split(self.BAND)
         ]
 
-    def linear(self, weight: Float[Tensor, "rows columns"], x: States) -> States:
+    def linear(self, weight: Float[Tensor, "rows columns"], x: Columns) -> Rows:
         return super().linear(weight.to(self.products), x.to(self.products)).float()
 
     def attend(self, attention: Attention, q: Heads, k: Heads, v: Heads) -> Heads:
