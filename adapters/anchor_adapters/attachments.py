@@ -4,20 +4,19 @@ A hook, a replaced method and a flag are all entries in some dict of a module, s
 """
 
 import copy
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from anchor_adapters.interrupts import Turns
 from anchor_adapters.points import Point, Tap
 
 Entries = MutableMapping[Any, Any]
 """A dict of a module or of a library, which can hold anything."""
-Result = TypeVar("Result")
 _ABSENT = object()
 _HOOK_DICTS = ("_forward_hooks", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
 
@@ -43,7 +42,7 @@ class _Slot:
 
 
 _slots: dict[tuple[int, Hashable], _Slot] = {}
-_slots_lock = threading.RLock()
+_turns = Turns()
 
 
 class Attachments:
@@ -54,11 +53,14 @@ class Attachments:
 
     def put(self, entries: Entries, key: Hashable, value: object) -> None:
         """Set `entries[key]` until `remove`."""
-        with _slots_lock:
+
+        def note_and_write() -> None:
             self._addresses.append(address := (id(entries), key))
             slot = _slots.setdefault(address, _Slot(entries, key, entries.get(key, _ABSENT)))
             slot.wanted[self] = value
             slot.write()
+
+        _turns.run(note_and_write)
 
     def set_attribute(self, module: nn.Module, name: str, value: object) -> None:
         """Set an attribute of this one module, such as a method or its `training` flag."""
@@ -80,28 +82,19 @@ class Attachments:
 
     def remove(self) -> None:
         """Undo every change. Calling it again does no harm, and finishes a call that was cut short."""
-        with _slots_lock:
-            while self._addresses:
-                if slot := _slots.get(address := self._addresses[-1]):
-                    slot.wanted.pop(self, None)
-                    slot.write()
-                    if not slot.wanted:
-                        del _slots[address]
-                self._addresses.pop()
+        _turns.run(self._undo)
+
+    def _undo(self) -> None:
+        while self._addresses:
+            if slot := _slots.get(address := self._addresses[-1]):
+                slot.wanted.pop(self, None)
+                slot.write()
+                if not slot.wanted:
+                    del _slots[address]
+            self._addresses.pop()
 
     def _hide_from_copies(self, module: nn.Module) -> None:
         self.put(vars(module), "__getstate__", partial(_state_without_ours, module))
-
-
-def surely(work: Callable[[], Result], then: Callable[[], None]) -> Result:
-    """`work()`, followed by `then()` even if an interrupt lands in `then` itself. So `then` must bear repeating."""
-    try:
-        try:
-            return work()
-        finally:
-            then()
-    finally:
-        then()
 
 
 def hooks_at(tap: Tap) -> OrderedDict[Hashable, Callable[..., object]]:

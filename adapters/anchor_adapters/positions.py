@@ -169,6 +169,9 @@ class Not(Selector):
 
     positions: Positions
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "positions", Positions.of(self.positions))
+
     def select(self, frame: Frame) -> Mask:
         return ~self.positions.select(frame)
 

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import sys
-import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,10 +14,11 @@ import einops
 import torch
 from torch import Tensor, nn
 
-from anchor_adapters.attachments import Attachments, HookKey, hooks_at, others_hooks, surely
+from anchor_adapters.attachments import Attachments, HookKey, hooks_at, others_hooks
 from anchor_adapters.base import Adapter, is_passive
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
+from anchor_adapters.interrupts import Turns, surely
 from anchor_adapters.packing import EditStates
 from anchor_adapters.passes import Method, Watcher
 from anchor_adapters.points import EMBEDDINGS, STREAM, Point, Tap
@@ -90,8 +90,7 @@ class Scope:
             self._board.begin(frame)
             return work()
 
-        with self._board.lock:
-            return surely(open_and_work, self.attachments.remove)
+        return self._board.turns.run(lambda: surely(open_and_work, self.attachments.remove))
 
     def begin(self, frame: Frame | None, editors: Sequence[Editor]) -> None:
         """Start a pass in which all these `editors` act, or with None end it."""
@@ -169,7 +168,7 @@ class _Board:
         self.scopes: dict[Scope, None] = {}
         self.shared: dict[str, Watcher] = {}
         self.arriving: dict[Point, Tensor] = {}
-        self.lock = threading.RLock()
+        self.turns = Turns()
         """Hooks belong to the whole model, so threads take turns with it."""
 
     @classmethod
@@ -191,17 +190,19 @@ class _Board:
     def followed(self, stand_in: Method, method: Method) -> Method:
         """`method`, run through the watcher's stand-in for it."""
 
-        @functools.wraps(method)  # transformers reads the signature of `forward`
-        def call(*args: Any, **kwargs: Any) -> object:
-            with self.lock:
-                scopes = self.active
-                if not scopes or scopes[0].is_private:
-                    return method(*args, **kwargs)
-                result = stand_in(method, *args, **kwargs)
+        def follow(*args: Any, **kwargs: Any) -> object:
+            scopes = self.active
+            if not scopes or scopes[0].is_private:
+                return method(*args, **kwargs)
+            result = stand_in(method, *args, **kwargs)
             if inspect.isgenerator(result):
                 return self._while_open(scopes, result)
             self._check_open(scopes)  # `generate` may have run in a thread that outlived the block
             return result
+
+        @functools.wraps(method)  # transformers reads the signature of `forward`
+        def call(*args: Any, **kwargs: Any) -> object:
+            return self.turns.run(functools.partial(follow, *args, **kwargs))
 
         return call
 

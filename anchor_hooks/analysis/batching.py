@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from anchor_adapters import cpu
-from anchor_adapters.attachments import surely
 from anchor_adapters.base import Adapter
 from anchor_adapters.errors import AnchorHooksError, whole_number
 from anchor_adapters.frame import Frame
+from anchor_adapters.interrupts import surely
 from anchor_adapters.packing import ByPoint, Packing
 from anchor_adapters.points import STREAM, Point
 from anchor_adapters.positions import Positions

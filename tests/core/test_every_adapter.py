@@ -191,6 +191,7 @@ def test_a_plain_model_can_be_pickled_inside_a_scope():
 @pytest.mark.parametrize("name", ["ngpt", "gpt2", "llama-plain"])
 def test_an_interrupt_at_any_line_of_a_sweep_leaves_the_model_as_it_was(name):
     model = build(name).train()
+    files = "attachments.py", "interrupts.py", "scope.py", "running.py", "batching.py"
     edits, metrics = [PROJECT.at(1), ah.Apply(torch.tanh).at(2)], {"kl": ah.metrics.kl()}
 
     def sweep_until(stop):
@@ -199,7 +200,7 @@ def test_an_interrupt_at_any_line_of_a_sweep_leaves_the_model_as_it_was(name):
 
         def trace(frame, event, argument):
             nonlocal count
-            if not frame.f_code.co_filename.endswith(("attachments.py", "scope.py", "running.py", "batching.py")):
+            if not frame.f_code.co_filename.endswith(files):
                 return None
             count += 1
             if count == stop:
@@ -221,6 +222,9 @@ def test_an_interrupt_at_any_line_of_a_sweep_leaves_the_model_as_it_was(name):
                 sweep_until(stop)
             assert attachments(model) == before
             assert torch.is_grad_enabled()
+    (other := threading.Thread(target=ah.cache_stream, args=[model, TOKENS[:1]], daemon=True)).start()
+    other.join(10)
+    assert not other.is_alive()  # no turn was left taken
 
 
 @torch.no_grad()

@@ -86,6 +86,10 @@ def test_an_edit_at_a_point_equals_a_hand_written_hook(family, kind, point):
         with refused(f"has no {point} in layer 1: its block has no such single place"):
             edit.applied(model)
         return
+    if TL3 and family + kind == "olmo2-plain" and point in POINTS[:3]:  # whose norms it lists as coming first
+        with refused("did not add up"):
+            edit.applied(model)
+        return
     expected = by_hand(shared(f"{family}-plain"), family, point)
     assert not torch.allclose(expected, logits_of(model, TOKENS), atol=1e-3)
     with edit.applied(model):

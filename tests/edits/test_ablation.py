@@ -168,7 +168,7 @@ def test_a_lora_that_transformers_itself_added_is_merged(tmp_path):
     ("name", "message"),
     [
         ("gemma2-plain", "normalizes"),
-        ("olmo2-plain", "normalizes"),
+        ("olmo2-plain", "normalizes|rescales the stream"),
         ("mamba-plain", "recurrent"),
         ("bloom-plain", "still has an alignment"),
         ("projected_opt-plain", "projected"),

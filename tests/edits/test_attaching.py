@@ -11,6 +11,7 @@ import anchor_hooks as ah
 from helpers import (
     EACH_CLASS,
     LAYERS,
+    TL3,
     WIDTH,
     attachments,
     build,
@@ -233,6 +234,8 @@ def test_an_edit_first_used_in_generation_can_still_be_trained_through(model):
 
 @torch.no_grad()
 def test_an_edit_that_start_at_layer_would_skip_is_refused(model):
+    if TL3 and hasattr(model, "original_model"):
+        pytest.skip("TransformerLens 3's bridge has no start_at_layer")
     edit, clean = STEER.at([1, 3]), model(TOKENS, stop_at_layer=2)
     with refused("starts after slice 1"), edit.applied(model):
         model(clean, start_at_layer=2)
