@@ -36,7 +36,7 @@ def test_positions_go_on_under_a_recurrent_state(positions, expected):
 
 
 @torch.no_grad()
-def test_positions_follow_only_the_recurrent_state_that_the_last_pass_left():
+def test_positions_follow_only_a_recurrent_state_that_was_filled_in_their_sight():
     model = shared("mamba")
     with PROJECT.at(1, 6).applied(model), ah.record(model) as recording:
         state = model.original_model(TOKENS, use_cache=True).cache_params

@@ -256,3 +256,23 @@ def test_an_ablated_chat_model_exports_with_its_tokenizer(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     inputs = tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, return_tensors="pt")
     close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(**inputs).logits, ablated(ASKED).logits, 1e-3)
+
+
+@torch.no_grad()
+def test_a_given_chats_response_is_the_same_under_a_kv_cache_and_with_an_answer():
+    model, edit = small(SMOL, "plain"), STEER.at(positions="response")
+    with edit.applied(model):
+        assert torch.equal(model(LONGER, use_cache=True).logits, model(LONGER).logits)
+    for chat in (LONGER, LONGER[:3]):
+        assert ah.response(ah.cache_stream(model, chat, edit), "a few words") > 0
+    with refused("no reply"), STEER.at(positions="assistant").applied(model):
+        model(TEXTS, use_cache=True)
+
+
+def test_a_model_with_another_vocabulary_is_no_arm_of_a_sweep():
+    with refused("another vocabulary"):
+        ah.sweep(small(SMOL, "plain"), TEXTS, [small(GPT2, "plain")], {"loss": ah.metrics.loss()})
+
+
+def test_an_adapted_model_stops_at_strings():
+    assert pretrained(GPT2).generate("1, 2, 3, 4", max_new_tokens=9, stop_strings=["6"], do_sample=False) == [", 5, 6"]

@@ -32,8 +32,9 @@ def adapt(model: Model, tokenizer: "PreTrainedTokenizerBase | None" = None) -> A
     Returns:
         An `Adapter`, with the model as `.model`.
     """
-    if isinstance(model, TransformersAdapter) and tokenizer is not None:
-        model = model.model
+    if isinstance(model, TransformersAdapter):
+        model.refresh()
+        model = model if tokenizer is None else model.model
     while hasattr(model, "_orig_mod"):  # what torch.compile returns
         model = model._orig_mod  # type: ignore[assignment]
     adapter = _with_its_own_tokenizer(model)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,7 +17,7 @@ from anchor_adapters.scope import open_editors
 from anchor_adapters.survey import agree, sample_frame
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
 @torch.no_grad()
@@ -37,7 +38,7 @@ def export(model: Model, folder: PathLike, tokenizer: "PreTrainedTokenizerBase |
     tokenizer = adapter.tokenizer_to_export() if tokenizer is None else tokenizer
     staged = staging_path(target)
     try:
-        plain.save_pretrained(staged)
+        _save(plain, staged)
         reloaded = type(plain).from_pretrained(staged, dtype=adapter.W_E.dtype)
         if not agree(run_whole(adapt(reloaded), frame), run_whole(adapter, frame), adapter.W_E.dtype):
             raise AnchorHooksError(
@@ -52,3 +53,10 @@ def export(model: Model, folder: PathLike, tokenizer: "PreTrainedTokenizerBase |
         raise AnchorHooksError(f"Can't write {target}: {error}") from error
     finally:
         shutil.rmtree(staged, ignore_errors=True)
+
+
+def _save(model: "PreTrainedModel", folder: Path) -> None:
+    try:
+        model.save_pretrained(folder)
+    except ValueError as error:  # as for a generation config that sets a temperature and doesn't sample
+        raise AnchorHooksError(f"transformers refuses to save this model: {error}") from error

@@ -32,6 +32,7 @@ class Frame:
         is_generated: Whether the pass is a step of a `generate` call.
         copies: How many lines generation has made of each prompt, for beams or samples.
         is_beam_search: Whether those lines change places between steps.
+        has_drafts: Whether generation may take back some of these tokens.
         fillers: The ids with which generation fills out a line that has ended.
         blind_spot: Why positions can't be placed in this pass, if they can't.
         part_of: For one batch of a larger input, which of its lines these are, and how many it has.
@@ -49,6 +50,7 @@ class Frame:
     is_generated: bool = False
     copies: int = 1
     is_beam_search: bool = False
+    has_drafts: bool = False
     fillers: tuple[int, ...] = ()
     blind_spot: str | None = None
     part_of: tuple[slice, int] | None = None
@@ -116,9 +118,9 @@ class Frame:
         return not self.real[:, self.window].all()
 
     @cached_property
-    def is_generating(self) -> bool:
+    def has_generated(self) -> bool:
         """Whether the model is continuing these prompts, or has done so."""
-        return self.is_generated or self.to_come > 0 or bool((self.lengths > self.prompt_lengths).any())
+        return self.is_generated or bool((self.lengths > self.prompt_lengths).any())
 
     @cached_property
     def assistant(self) -> Mask:

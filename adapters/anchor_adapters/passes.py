@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,6 +21,9 @@ Method = Callable[..., Any]
 Arguments = dict[str, Any]
 """A call's arguments by name, which can be anything."""
 
+_frames_by_past: dict[int, Frame] = {}
+"""The frame that each live KV cache holds, by its id. It outlasts a scope, as a loop may open one for each step."""
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -27,9 +31,12 @@ class Generation:
 
     new_tokens: float
     prompts: int | None
-    prompt_columns: int | None
+    prompt: Tensor | None
+    """The prompts' ids or states, unless they are text."""
     is_text: bool
     is_beam_search: bool = False
+    has_drafts: bool = False
+    blind_spot: str | None = None
     fillers: tuple[int, ...] = ()
 
 
@@ -62,6 +69,10 @@ class Watcher:
         tokens = torch.atleast_2d(next(iter(arguments.values())))
         return self.continued(tokens, tokens, arguments.get("attention_mask"), 0), False
 
+    def past_among(self, values: Mapping[str, object]) -> object:
+        """The KV cache among the `values` that `forward` takes or gives, if there is one."""
+        return values.get("past_kv_cache")
+
     def first_layer_of_call(self, arguments: Arguments) -> int:
         """The layer at which a call of `forward` starts."""
         return 0
@@ -71,14 +82,12 @@ class Watcher:
         names = ("input", "inputs", "input_ids", "inputs_embeds")
         prompt = next((arguments[name] for name in names if arguments.get(name) is not None), None)
         count = arguments.get("max_new_tokens")
-        if isinstance(prompt, Tensor):
-            prompts, columns = torch.atleast_2d(prompt).shape[:2]
-        else:
-            prompts, columns = len(prompt) if isinstance(prompt, list) and is_text(prompt) else 1, None
+        batch = torch.atleast_2d(prompt) if isinstance(prompt, Tensor) else None
+        texts = len(prompt) if isinstance(prompt, list) else 1
         return Generation(
             new_tokens=count if isinstance(count, int) else math.inf,
-            prompts=prompts if isinstance(prompt, Tensor) or is_text(prompt) else None,
-            prompt_columns=columns,
+            prompts=len(batch) if batch is not None else texts if is_text(prompt) else None,
+            prompt=batch,
             is_text=is_text(prompt),
         )
 
@@ -87,15 +96,20 @@ class Watcher:
         if self.is_in_pass:  # an outer module has already stated this one
             return method(*args, **kwargs)
         arguments = named(method, args, kwargs)
+        past = self.past_among(arguments)
+        if self.generation is None:
+            self.last = frame_held_by(past) or self.last
         frame, keeps_cache = self.frame_of_call(arguments)
-        self.last = self._placed(replace(frame, first_layer=self.first_layer_of_call(arguments)), keeps_cache)
+        self.last = frame = self._placed(replace(frame, first_layer=self.first_layer_of_call(arguments)), keeps_cache)
         try:
             self.is_in_pass = True
-            self.listener(self.last)
-            return method(*args, **kwargs)
+            self.listener(frame)
+            output = method(*args, **kwargs)
         finally:
             self.is_in_pass = False
             self.listener(None)
+        _remember(self.past_among(output) if isinstance(output, Mapping) else past, frame)
+        return output
 
     def generate(self, method: Method, *args: Any, **kwargs: Any) -> object:
         """Run `generate`, knowing that its passes continue one prompt."""
@@ -141,7 +155,7 @@ class Watcher:
             # In a loop of the user's own, one token on top of a KV cache is generated, and more are further prompt.
             prompt = so_far if so_far and 0 < frame.start == columns - 1 else columns
             return replace(frame, prompt_columns=prompt, to_come=math.inf if keeps_cache else 0)
-        prompt = generation.prompt_columns or so_far or columns
+        prompt = (so_far or columns) if generation.prompt is None else generation.prompt.shape[1]
         return replace(
             frame,
             prompt_columns=prompt,
@@ -149,7 +163,9 @@ class Watcher:
             is_generated=True,
             copies=max(len(frame.real) // (generation.prompts or len(frame.real)), 1),
             is_beam_search=generation.is_beam_search,
+            has_drafts=generation.has_drafts,
             fillers=generation.fillers,
+            blind_spot=generation.blind_spot or frame.blind_spot,
         )
 
     @contextmanager
@@ -157,9 +173,25 @@ class Watcher:
         outer = self.generation
         try:
             self.generation, self.last = self.generation_of_call(arguments), None
+            prompt = self.generation.prompt
+            if prompt is not None and not prompt.is_floating_point():  # a KV cache may already hold some of these ids
+                self.last = Frame(torch.ones_like(prompt, dtype=torch.bool), prompt, self.tokenization)
             yield
         finally:
             self.generation = outer
+
+
+def frame_held_by(past: object) -> Frame | None:
+    """The frame of the last pass that we saw fill a KV cache."""
+    return _frames_by_past.get(id(past))
+
+
+def _remember(past: object, frame: Frame) -> None:
+    if past is None or getattr(past, "frozen", False):
+        return
+    if id(past) not in _frames_by_past:
+        weakref.finalize(past, _frames_by_past.pop, id(past), None)
+    _frames_by_past[id(past)] = frame
 
 
 def named(method: Method, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Arguments:

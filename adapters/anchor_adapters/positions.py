@@ -133,7 +133,7 @@ class Positions(Selector):
         """`check`, for a fit or a loss: a reply's first state comes before the reply, and alone says nothing of it."""
         self.check(frame)
         for term in self.terms:
-            if isinstance(term, str) and term in _REPLIES and not frame.is_generating:
+            if isinstance(term, str) and term in _REPLIES and not frame.has_generated:
                 has_none = select_term(term, frame).sum(1) < 2
                 if has_none.any():
                     raise _no_reply(term, frame, has_none)
@@ -195,6 +195,8 @@ def select_term(term: Term, frame: Frame) -> Mask:
         case Tensor():
             selected = _select_mask(term, frame)
         case _:
+            if frame.is_beam_search and not isinstance(term, Token | Not):
+                raise AnchorHooksError(f"Beam search reorders its lines, so {term} would not be shown their tokens.")
             selected = term.select(frame)
             if not isinstance(selected, Tensor) or selected.dtype != torch.bool or selected.shape != frame.real.shape:
                 raise AnchorHooksError(f"{term} must select with a boolean tensor of shape {list(frame.real.shape)}.")
@@ -219,16 +221,29 @@ def _select_named(name: str, frame: Frame) -> Tensor:
     if name == "prompt":
         return frame.position <= _from_start(-1, frame)
     generated = frame.position >= _from_start(-1, frame)  # the last prompt token's state picks the first new token
-    if name == "generated" or (name == "response" and (frame.is_generating or not _may_hold_turns(frame))):
+    if name == "generated":
         return generated
-    if name == "assistant" and not frame.is_generating:
+    return _select_assistant(frame, generated) if name == "assistant" else _select_response(frame, generated)
+
+
+def _select_assistant(frame: Frame, generated: Mask) -> Mask:
+    """In a line that is not a chat, whatever the model writes."""
+    if not frame.has_generated and not frame.to_come:
         return frame.assistant
-    is_chat = (frame.assistant & (frame.position <= _from_start(-1, frame))).any(1, keepdim=True)
-    return torch.where(is_chat, frame.assistant, generated)
+    return torch.where(_is_chat(frame), frame.assistant, generated)
 
 
-def _may_hold_turns(frame: Frame) -> bool:
-    return frame.tokens is not None and frame.tokenization.has_chats
+def _select_response(frame: Frame, generated: Mask) -> Mask:
+    """What the model writes, unless the line is a chat that comes with its reply."""
+    if frame.is_generated or frame.tokens is None or not frame.tokenization.has_chats:
+        return generated
+    before_last, last = ((frame.assistant & (frame.position == _from_start(index, frame))).any(1) for index in (-2, -1))
+    awaits_reply = (last & ~before_last)[:, None]
+    return torch.where(_is_chat(frame) & ~awaits_reply, frame.assistant, generated)
+
+
+def _is_chat(frame: Frame) -> Tensor:
+    return (frame.assistant & _select_named("prompt", frame)).any(1, keepdim=True)
 
 
 def _select_mask(mask: Tensor, frame: Frame) -> Tensor:

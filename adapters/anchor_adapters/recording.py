@@ -57,10 +57,12 @@ class Recording(Reader):
         """All the tokens, without those that fill out a line that has ended."""
         if self._begun is None:
             raise AnchorHooksError("Nothing was recorded. Run the model inside the `with ah.record(model)` block.")
-        frame = replace(self._begun.frame, start=0)
+        frame = replace(self._begun.frame, start=0, to_come=0)
         frame.check_readable()
         if frame.is_beam_search:
             raise AnchorHooksError("Beam search reorders its lines at every step. Record a pass over its result.")
+        if frame.has_drafts:
+            raise AnchorHooksError("Speculative decoding takes back some tokens. Record a pass over its result.")
         if frame.tokens is None:
             return frame
         usual = [token for token in (frame.tokenization.eos, frame.tokenization.pad) if token is not None]
@@ -82,6 +84,8 @@ class Recording(Reader):
 
     def begin(self, frame: Frame, editors: Sequence[Editor]) -> None:
         if frame.start and self._begun is not None:
+            if self._begun.frame.real.shape[1] != frame.start:  # it continues some other pass than the last
+                self._steps = {}
             self._begun = replace(self._begun, frame=frame)
             return
         self._begun = Trace(self.adapter, frame, {}, {}, editors, check_readout=readout_check(self.adapter))
@@ -90,16 +94,8 @@ class Recording(Reader):
     def read(self, point: Point, arriving: Tensor, leaving: Tensor) -> None:
         assert self._begun is not None
         start = self._begun.frame.start
-        # Speculative decoding goes back over tokens that it has already computed.
         kept = [step for step in self._steps.get(point, []) if step.start < start]
-        if kept and kept[-1].start + kept[-1].leaving.shape[1] > start:
-            kept[-1] = _cut(kept[-1], start - kept[-1].start)
         self._steps[point] = [*kept, _Step(start, arriving, leaving)]
-
-
-def _cut(step: _Step, columns: int) -> _Step:
-    leaving = step.leaving[:, :columns]
-    return _Step(step.start, leaving if step.arriving is step.leaving else step.arriving[:, :columns], leaving)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -35,8 +35,11 @@ class Editor(ABC):
     def for_pass(self, frame: Frame) -> EditStates:
         """What it does in a pass."""
 
-    def check(self, frame: Frame, has_run: bool = True) -> None:  # noqa: B027
-        """Refuse a prompt that it can't edit as asked. Unless it `has_run`, what came before the pass is unedited."""
+    def check(self, frame: Frame) -> None:  # noqa: B027
+        """Refuse a prompt that it can't edit as asked."""
+
+    def check_start(self, frame: Frame, earlier: Frame | None) -> None:  # noqa: B027
+        """Refuse a pass that starts from states which it has not edited as asked, in an `earlier` pass or none."""
 
 
 class Reader(ABC):
@@ -101,7 +104,8 @@ class Scope:
             return
         ends_prompt = frame.start < (frame.prompt_columns or 0) <= frame.real.shape[1]
         for editor in self.editors if ends_prompt and not self.is_private else ():
-            editor.check(frame, has_run=self.last_frame is not None)
+            editor.check(frame)
+            editor.check_start(frame, self.last_frame)
         self._edits = [editor.for_pass(frame) for editor in self.editors]
         self.last_frame = frame
         if self.reader is not None:

@@ -71,6 +71,11 @@ class Tokenization:
         """The positions of each assistant's turn in a line. Text that is not a chat has none."""
         raise _no_tokenizer("the assistant's turns")
 
+    def reads_alike(self, other: "Tokenization", ids: Sequence[int]) -> bool:
+        """Whether some `ids` of an `other` model mean the same here, as far as both can tell."""
+        both_know_text = Tokenization not in (type(self), type(other))
+        return max(ids) < self.d_vocab and (not both_know_text or self.decode(ids) == other.decode(ids))
+
     def real_tokens(self, tokens: Int[Tensor, "line column"]) -> Bool[Tensor, "line column"] | None:
         """Which ids are not pads, when no mask says. None if that can't be told.
 

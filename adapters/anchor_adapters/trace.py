@@ -259,11 +259,12 @@ def answer_position(tokenization: Tokenization, position: Selection | None) -> P
 
 def readout_check(adapter: Adapter) -> Callable[[], None]:
     """A function that raises once the weights outside the blocks are no longer what they are now."""
-    then = _readout_sample(adapter)
+    weights, switches = _readout_sample(adapter)
 
     def check() -> None:
-        now = _readout_sample(adapter)
-        if len(now) != len(then) or not all(a.cpu().equal(b.cpu()) for a, b in zip(then, now, strict=True)):
+        weights_now, switches_now = _readout_sample(adapter)
+        is_alike = switches_now == switches and len(weights_now) == len(weights)
+        if not is_alike or not all(a.cpu().equal(b.cpu()) for a, b in zip(weights, weights_now, strict=True)):
             raise stale_logits()
 
     return check
@@ -272,22 +273,26 @@ def readout_check(adapter: Adapter) -> Callable[[], None]:
 def stale_logits() -> AnchorHooksError:
     """The error for a cache that has outlived its model's weights."""
     return AnchorHooksError(
-        "The model's weights have changed since this cache was made, so its logits can't be recovered. Make it again."
+        "The model's weights have changed since this cache was made, or other adapters are on, so its logits can't be "
+        "recovered. Make it again."
     )
 
 
-def _readout_sample(adapter: Adapter) -> list[Tensor]:
-    """Small weights whole, and of large ones a row and a column: enough to show a change to any row or column."""
+def _readout_sample(adapter: Adapter) -> tuple[list[Tensor], list[str]]:
+    """Small weights whole, and of large ones a row and a column; and which of PEFT's adapters are on."""
     blocks, modules = set(adapter.blocks), [adapter.model]
     sample: list[Tensor] = []
+    switches = []
     while modules:
         module = modules.pop()
+        if "_disable_adapters" in vars(module):
+            switches.append(f"{module._disable_adapters} {module.active_adapters}")
         modules += [child for child in module.children() if child not in blocks]
         for weight in module._parameters.values():  # not `parameters`, which a bridge redirects
             if weight is not None and not weight.is_meta:
                 is_large = weight.ndim == 2 and weight.numel() > 2**16
                 sample += [weight[-1], weight[:, -1]] if is_large else [weight]
-    return [part.detach().clone() for part in sample]
+    return [part.detach().clone() for part in sample], switches
 
 
 def _angle(a: Tensor, b: Tensor) -> Tensor:

@@ -122,6 +122,11 @@ class Batch:
     def _on_other_model(self, other: Adapter) -> Trace:
         if self.job.is_hooked:
             raise AnchorHooksError("This model has hooks on it, which the other model in the sweep would lack.")
+        if not other.tokenization.reads_alike(self.frame.tokenization, self.frame.ids.unique().tolist()):
+            raise AnchorHooksError(
+                f"{other.name} has another vocabulary than {self.adapter.name}, so it is no edit of it. "
+                "Give both as `models`."
+            )
         points = [*other.stream, *(point for point in self.job.points if point.name != STREAM)]
         trace = Batch(Job.of(other, self.frame, points, self.job.read), replace(self.frame, stop=None)).clean()
         return replace(trace, make_clean=self.clean)

@@ -33,7 +33,7 @@ def applied(plan: Plan, model: AnyModel) -> Iterator[AnyModel]:
         yield model
     last = scope.last_frame
     if last is not None and last.to_come == math.inf:  # only now is it known how far the passes went
-        plan.check(replace(last, to_come=0, is_generated=True))
+        plan.check(replace(last, to_come=0))
 
 
 @contextmanager

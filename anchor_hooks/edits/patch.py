@@ -15,7 +15,7 @@ from anchor_adapters.frame import Frame
 from anchor_adapters.geometry import States, product, widened
 from anchor_adapters.io.values import Storable
 from anchor_adapters.points import STREAM, Point
-from anchor_adapters.positions import MAX_TERMS, Positions, Term, Token, select_term
+from anchor_adapters.positions import MAX_TERMS, Not, Positions, Selector, Term, select_term
 from anchor_adapters.survey import width_at
 from anchor_hooks.edits.edit import Operator
 from anchor_hooks.edits.placement import Subspaces, parse_subspaces
@@ -75,7 +75,7 @@ class Source(Storable):
             slice_count=len(trace.adapter.slices),
             inner={(point.name, point.depth): states for point, states in copies.items() if point.name != STREAM},
             tokens=None if frame.tokens is None else frame.by_position(frame.tokens, 0).cpu().clone(),
-            prompt_lengths=frame.prompt_lengths.cpu() if frame.is_generating else None,
+            prompt_lengths=frame.prompt_lengths.cpu() if frame.has_generated else None,
         )
 
     @property
@@ -94,6 +94,7 @@ class Source(Storable):
             real=torch.arange(longest) < lengths[:, None],
             tokens=None if self.tokens is None else target.for_each_line(self.tokens[:, :longest]),
             tokenization=target.tokenization,
+            is_generated=self.prompt_lengths is not None,
             prompt_ends=None if self.prompt_lengths is None else target.for_each_line(self.prompt_lengths),
         )
 
@@ -107,7 +108,8 @@ class Patch(Operator):
 
     Lines may differ in length. Each selector is then applied to both, and the first token that it picks in the input
     takes the state of the first that it picks in the cache, and so on. So `-1` pairs the two last tokens. A mask is
-    shaped like the input, and takes the same positions from the cache, as does a `Token` between lines of one length.
+    shaped like the input, and takes the same positions from the cache, as does a `Token` or a selector of your own
+    between lines of one length.
 
     Args:
         cache: The cache, of as many lines as the input or of one for all. Its states are copied.
@@ -186,9 +188,12 @@ class Patch(Operator):
 def _paired(term: Term, selected: Tensor, target: Frame, source: Frame) -> Int[Tensor, "line column"]:
     """The source position for each token that a term has `selected`. It is past the end where there is none."""
     same_position = target.position.cpu()
-    is_by_position = torch.tensor([isinstance(term, Tensor)])
-    if isinstance(term, Token):  # the usual patch, of a word that the other line has replaced
-        is_by_position = (source.prompt_lengths == target.prompt_lengths.cpu()) | (source.tokens is None)
+    parts = _parts(term)
+    is_by_position = torch.tensor([any(isinstance(part, Tensor) for part in parts)])
+    if any(isinstance(part, Selector) for part in parts):  # the usual patch, of a word that the other line has replaced
+        is_by_position = (
+            is_by_position | (source.prompt_lengths == target.prompt_lengths.cpu()) | (source.tokens is None)
+        )
     if is_by_position.all():
         return same_position
     columns = source.real.shape[1]
@@ -196,3 +201,8 @@ def _paired(term: Term, selected: Tensor, target: Frame, source: Frame) -> Int[T
     rank = (selected.cumsum(1) - 1).clamp(0, columns)
     by_rank = torch.nn.functional.pad(in_order, (0, 1), value=columns).gather(1, rank)
     return torch.where(is_by_position[:, None], same_position, by_rank)
+
+
+def _parts(term: Term) -> list[Term]:
+    """The plain terms in one that may be the opposite of others."""
+    return [part for each in term.positions.terms for part in _parts(each)] if isinstance(term, Not) else [term]

@@ -78,21 +78,19 @@ class Plan(Editor):
         self.tokenwise = all(operator.tokenwise for operator in operators)
         self.mixes_lines = any(operator.mixes_lines for operator in operators)
 
-    def check(self, frame: Frame, has_run: bool = True) -> None:
+    def check(self, frame: Frame) -> None:
         for positions in self.selectors:
             positions.check(frame)
-            if frame.start and not has_run and positions.select(frame)[:, : frame.start].any():
-                raise AnchorHooksError(
-                    f"The positions {positions} reach into a KV cache that was filled without this edit. "
-                    "Fill it inside `applied`, or select later positions."
-                )
-        if frame.first_layer and not has_run:
-            skipped = [point for point in self.points if point.depth < frame.first_layer + (point.name == STREAM)]
-            if skipped:
-                raise AnchorHooksError(
-                    f"start_at_layer={frame.first_layer} starts after {min(skipped)}, where this edit acts. "
-                    "Compute the earlier states inside `applied` too, or place the edit later."
-                )
+
+    def check_start(self, frame: Frame, earlier: Frame | None) -> None:
+        for positions in self.selectors if frame.start else ():
+            _check_cached_part(positions, frame, earlier)
+        skipped = [point for point in self.points if point.depth < frame.first_layer + (point.name == STREAM)]
+        if frame.first_layer and skipped and earlier is None:
+            raise AnchorHooksError(
+                f"start_at_layer={frame.first_layer} starts after {min(skipped)}, where this edit acts. "
+                "Compute the earlier states inside `applied` too, or place the edit later."
+            )
 
     def masks(self, frame: Frame) -> list[Mask | None]:
         """The tokens of a pass that each operator acts on, or None for all."""
@@ -129,6 +127,21 @@ class Pass:
         if may_split and len(runs := cpu.cache_sized(states)) > 1:
             return torch.cat([_act(_narrowed(actions, lines), states[lines]) for lines in runs])
         return _act(actions, states)
+
+
+def _check_cached_part(positions: Positions, frame: Frame, earlier: Frame | None) -> None:
+    wanted = positions.select(frame)[:, : frame.start]
+    if earlier is None and wanted.any():
+        raise AnchorHooksError(
+            f"The positions {positions} reach into a KV cache that was filled without this edit. "
+            "Fill it inside `applied`, or select later positions."
+        )
+    was_prefix = earlier is not None and earlier.real.shape == wanted.shape and not earlier.has_generated
+    if earlier is not None and was_prefix and not positions.select(earlier).equal(wanted):
+        raise AnchorHooksError(
+            f"The positions {positions} took the end of an earlier pass for the end of the prompt, which now goes on. "
+            "Give the prompt in one pass, or fill the KV cache before `applied`."
+        )
 
 
 def _act(actions: Actions, states: Tensor) -> Tensor:

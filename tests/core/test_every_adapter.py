@@ -308,3 +308,10 @@ def test_gradients_reach_the_weights_through_an_edit_and_a_loss(each):
     learned = [weight for weight in ah.adapt(each).blocks[0].parameters() if weight.requires_grad]
     gradients = torch.autograd.grad(ah.Anchor(direction(1))(recording, -1), learned, allow_unused=True)
     assert any(gradient is not None and gradient.any() for gradient in gradients)
+
+
+def test_a_patch_of_all_but_a_replaced_word_keeps_its_positions(each):
+    source, target = ah.cache_stream(each, [[10, 11, 12, 13]]), [[10, 21, 12, 13]] * 2
+    expected = ah.sweep(each, target, ah.Patch(source).at(1, [0, 2, 3]), LAST).logits
+    for rest in (~ah.Token(21), ~ah.Positions(torch.tensor(target) == 21)):
+        close(ah.sweep(each, target, ah.Patch(source).at(1, rest), LAST, batch_size=1).logits, expected, 1e-4)

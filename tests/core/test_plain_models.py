@@ -1,5 +1,6 @@
 """Plain transformers and PEFT models: generation, compiling, and being left as they were."""
 
+import contextlib
 import copy
 import threading
 
@@ -11,6 +12,7 @@ import transformers
 from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 
 import anchor_hooks as ah
+import outside
 import shapes
 from helpers import (
     LAYERS,
@@ -246,3 +248,63 @@ def test_what_cannot_be_followed_is_refused():
     model.train().gradient_checkpointing_enable()
     with refused("Gradient checkpointing"), STEER.applied(model):
         model(TOKENS)
+
+
+@pytest.mark.parametrize("positions", [-1, "prompt", "generated"])
+@torch.no_grad()
+def test_a_loop_may_take_turns_with_two_caches_and_open_the_edit_for_each_step(positions):
+    model, edit, prompts = shared("llama-plain"), STEER.at(1, positions), [TOKENS[:1, :3], TOKENS[1:]]
+    with edit.applied(model):
+        expected = model.generate(prompts[0], **GREEDY, output_logits=True, return_dict_in_generate=True)
+        pasts = [model(prompt, use_cache=True).past_key_values for prompt in prompts]
+        close(model(expected.sequences[:, 3:4], past_key_values=pasts[0]).logits[:, 0], expected.logits[1], 1e-4)
+    with edit.applied(model):
+        close(model(expected.sequences[:, 4:5], past_key_values=pasts[0]).logits[:, 0], expected.logits[2], 1e-4)
+
+
+@torch.no_grad()
+def test_a_prompt_that_goes_on_after_its_end_was_edited_is_refused_and_a_reused_cache_is_not():
+    model = shared("llama-plain")
+    with refused("took the end of an earlier pass"), STEER.at(1, "generated").applied(model):
+        model.generate(TOKENS, past_key_values=model(TOKENS[:, :3], use_cache=True).past_key_values, **GREEDY)
+    with STEER.at(1, [ah.Token(int(TOKENS[0, 1])), ah.Token(int(TOKENS[0, 4]))]).applied(model):
+        past = model(TOKENS[:, :3], use_cache=True).past_key_values
+        assert torch.equal(model.generate(TOKENS, past_key_values=past, **GREEDY), model.generate(TOKENS, **GREEDY))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"guidance_scale": 1.5}, "guidance_scale"), ({"prompt_lookup_num_tokens": 3}, "Speculative")],
+)
+def test_decoding_whose_passes_are_not_its_result_is_not_recorded(options, message):
+    with refused(message), ah.record(shared("llama-plain")) as recording:
+        shared("llama-plain").generate(TOKENS[:1], **GREEDY, **options)
+        ah.writes(recording.cache)
+
+
+def test_a_selector_of_the_users_own_is_refused_under_beam_search():
+    with refused("Beam search reorders"), STEER.at(1, outside.Every(2)).applied(shared("llama-plain")) as model:
+        model.generate(TOKENS, num_beams=2, **GREEDY)
+
+
+@pytest.mark.parametrize("layer", ["lm_head", "o_proj"])
+@torch.no_grad()
+def test_a_cache_from_a_disabled_lora_gives_its_own_logits_or_none(layer):
+    base = build("llama-plain")
+    adapted, expected = ah.adapt(base), base(TOKENS).logits[:, -1].softmax(-1)[:, 9]
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=[layer], init_lora_weights=False))
+    close(ah.response(ah.cache_stream(adapted, TOKENS), 9), model(TOKENS).logits[:, -1].softmax(-1)[:, 9])
+    with model.disable_adapter():
+        cache = ah.cache_stream(model, TOKENS)
+        with refused("adapters are disabled"):
+            ah.ablate(model, SUBSPACE)
+    with refused("other adapters are on") if layer == "lm_head" else contextlib.nullcontext():
+        close(ah.response(cache, 9), expected)
+
+
+def test_a_model_that_transformers_will_not_save_is_named(tmp_path):
+    model = build("llama-plain")
+    model.generation_config.temperature = 0.6
+    with refused("(?s)refuses to save.*temperature"):
+        ah.export(model, tmp_path)
+    assert not list(tmp_path.iterdir())

@@ -72,6 +72,8 @@ class TransformersAdapter(Adapter):
             For text or chats, a list with each new text, without its prompt. Otherwise what transformers returns.
         """
         inputs = self._model_inputs(lines, "left")
+        if "stop_strings" in options:
+            options.setdefault("tokenizer", self.tokenizer)
         output = self.model.generate(**inputs | options)  # type: ignore[operator]
         if self.tokenizer is None or not is_text(lines) or not isinstance(output, Tensor):
             return output
@@ -84,6 +86,15 @@ class TransformersAdapter(Adapter):
             fwd_hooks: Pairs of a hook point's name and a function, as from `edit.fwd_hooks` or `ah.ablation_hooks`.
         """
         return Scope(self, [NamedHooks(self, fwd_hooks)]).following()
+
+    def refresh(self) -> None:
+        """Catch up with a model that has since been given PEFT layers or more tokens, in place."""
+        has_same_ends = (self.embedding, self.head) == (
+            self._core.get_input_embeddings(),
+            self._core.get_output_embeddings(),
+        )
+        if not has_same_ends or len(self.W_E) != self.tokenization.d_vocab:
+            TransformersAdapter.__init__(self, self.model, self.tokenizer)
 
     @property
     def core(self) -> nn.Module:
@@ -115,6 +126,8 @@ class TransformersAdapter(Adapter):
             yield from block_writers(block, self._paths, self.width)
 
     def copy(self) -> Self:
+        if any(vars(module).get("_disable_adapters") for module in self.modules()):
+            raise AnchorHooksError("This model's PEFT adapters are disabled. Enable them, or call unload() first.")
         model = copy.deepcopy(self.model)
         untie(_language_model_in(model))  # before merging, as a LoRA may be on only one of the two
         return type(self)(_merged(model), self.tokenizer)
@@ -135,6 +148,7 @@ class TransformersAdapter(Adapter):
     def _model_inputs(self, lines: Lines | None, padding_side: str) -> Arguments:
         if lines is None or isinstance(lines, Tensor):
             return {} if lines is None else {"input_ids": lines}
+        self.refresh()
         frame = self.frame(lines, padding_side=padding_side)
         extras = dict(lines) if is_tokenizer_output(lines) else {}  # type: ignore[arg-type]
         return extras | {"input_ids": frame.tokens, "attention_mask": frame.real.long()}

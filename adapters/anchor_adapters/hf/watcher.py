@@ -1,17 +1,17 @@
 """Following the calls of a `transformers` model."""
 
-import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import nn
 
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
-from anchor_adapters.passes import Arguments, Generation, Method, Watcher
-from anchor_adapters.tokenization import Tokenization
+from anchor_adapters.passes import Arguments, Generation, Method, Watcher, frame_held_by
+
+_DRAFTING = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 
 
 class _Past(Protocol):
@@ -23,19 +23,13 @@ class _Past(Protocol):
 class TransformersWatcher(Watcher):
     """Follows a language model, and its decoder where that is called alone for its hidden states."""
 
-    def __init__(self, model: nn.Module, tokenization: Tokenization) -> None:
-        super().__init__(model, tokenization)
-        self._last_past: weakref.ref[_Past] | None = None
-
     def methods(self) -> list[tuple[nn.Module, str, Method]]:
         decoder = getattr(self.model, "base_model", self.model)
         return super().methods() + [(decoder, "forward", self.forward)] * (decoder is not self.model)
 
-    def forward(self, method: Method, *args: Any, **kwargs: Any) -> object:
-        output = super().forward(method, *args, **kwargs)
-        past = _past_among(output) if isinstance(output, Mapping) else None
-        self._last_past = None if past is None else weakref.ref(past)
-        return output
+    def past_among(self, values: Mapping[str, object]) -> _Past | None:
+        """Found by kind, since its name depends on the architecture and the version."""
+        return next((cast(_Past, value) for value in values.values() if hasattr(value, "get_seq_length")), None)
 
     def frame_of_call(self, arguments: Arguments) -> tuple[Frame, bool]:
         if self.model.training and torch.is_grad_enabled() and getattr(self.model, "is_gradient_checkpointing", False):
@@ -43,14 +37,14 @@ class TransformersWatcher(Watcher):
                 "Gradient checkpointing runs blocks again during the backward pass, where edits and recordings can't "
                 "follow. Call model.gradient_checkpointing_disable()."
             )
-        tokens, past = arguments.get("input_ids"), _past_among(arguments)
+        tokens, past = arguments.get("input_ids"), self.past_among(arguments)
         new = arguments.get("inputs_embeds") if tokens is None else tokens
         if not isinstance(new, torch.Tensor) or new.ndim < 2:
             raise AnchorHooksError("The model needs input_ids [line, position]. For a tokenizer's output, use **.")
         start = self._columns_in(past)
         frame = self.continued(tokens, new, self.mask_of_call(arguments), start or 0)
         if start is None:
-            frame = replace(frame, blind_spot="its recurrent state is not the last pass's, and has no length")
+            frame = replace(frame, blind_spot="its recurrent state was not filled in our sight, and has no length")
         return frame, past is not None or bool(arguments.get("use_cache"))
 
     def mask_of_call(self, arguments: Arguments) -> object:
@@ -69,7 +63,14 @@ class TransformersWatcher(Watcher):
 
         ends = [setting(name) for name in ("eos_token_id", "pad_token_id")]
         fillers = [int(token) for each in ends if each is not None for token in torch.as_tensor(each).flatten()]
-        return replace(generation, is_beam_search=setting("num_beams") not in (None, 1), fillers=tuple(fillers))
+        is_guided = setting("guidance_scale") not in (None, 1)
+        return replace(
+            generation,
+            is_beam_search=setting("num_beams") not in (None, 1),
+            has_drafts=any(setting(name) is not None for name in _DRAFTING),
+            blind_spot="guidance_scale runs a second sequence between its steps" if is_guided else None,
+            fillers=tuple(fillers),
+        )
 
     def _columns_in(self, past: _Past | None) -> int | None:
         if past is None:
@@ -79,10 +80,5 @@ class TransformersWatcher(Watcher):
         except ValueError:  # a model with no attention, such as Mamba, so we count for it
             if not past.has_previous_state():
                 return 0
-            is_latest = self._last_past is not None and self._last_past() is past
-            return self.last.real.shape[1] if is_latest and self.last and not self.last.blind_spot else None
-
-
-def _past_among(values: Mapping[str, Any]) -> _Past | None:
-    """A transformers cache, found by kind, since its name depends on the architecture and the version."""
-    return next((value for value in values.values() if hasattr(value, "get_seq_length")), None)
+            held = frame_held_by(past)
+            return None if held is None or held.blind_spot else held.real.shape[1]
