@@ -155,7 +155,7 @@ class Adapter(ABC):
         return None
 
     def packing(self, frame: Frame, first_read: int) -> Packing | None:
-        """A faster way to run this batch many times over, if the model has one.
+        """A faster way to run a batch many times over, where `can_pack` says that there is one.
 
         Args:
             frame: The batch.

@@ -92,7 +92,8 @@ class Frame:
     @cached_property
     def shape(self) -> tuple[int, int]:
         """How many lines and columns this pass computes."""
-        return len(self.real), len(range(self.real.shape[1])[self.window])
+        lines, columns = self.real.shape
+        return lines, min(self.stop or columns, columns) - self.start
 
     @cached_property
     def position(self) -> Int[Tensor, "line column"]:
@@ -114,8 +115,8 @@ class Frame:
 
     @cached_property
     def is_padded(self) -> bool:
-        """Whether this pass computes any pad."""
-        return not self.real[:, self.window].all()
+        """Whether there is any pad."""
+        return not self.real.all()
 
     @cached_property
     def has_generated(self) -> bool:

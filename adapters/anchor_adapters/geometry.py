@@ -1,6 +1,7 @@
 """Lengths and angles between states, in at least float32."""
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -13,12 +14,12 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.element_size() < 4 or not x.is_floating_point() else x
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` in the precision that they have, which autocast would halve."""
-    if a.device.type == "meta" or not torch.is_autocast_enabled(a.device.type):
-        return a @ b
-    with torch.autocast(a.device.type, enabled=False):
-        return a @ b
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` in the precision that they have, which autocast would halve."""
+    if not torch._C._is_any_autocast_enabled() and not x.is_mps:  # one flag for every device but that one
+        return F.linear(x, weight)
+    with torch.autocast(x.device.type, enabled=False):
+        return F.linear(x, weight)
 
 
 def dot(a: States, b: States) -> PerState:

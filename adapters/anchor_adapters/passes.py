@@ -96,11 +96,10 @@ class Watcher:
         if self.is_in_pass:  # an outer module has already stated this one
             return method(*args, **kwargs)
         arguments = named(method, args, kwargs)
-        past = self.past_among(arguments)
         if self.generation is None:
-            self.last = frame_held_by(past) or self.last
+            self.last = frame_held_by(self.past_among(arguments)) or self.last
         frame, keeps_cache = self.frame_of_call(arguments)
-        self.last = frame = self._placed(replace(frame, first_layer=self.first_layer_of_call(arguments)), keeps_cache)
+        self.last = frame = self._placed(frame, keeps_cache, self.first_layer_of_call(arguments))
         try:
             self.is_in_pass = True
             self.listener(frame)
@@ -108,7 +107,7 @@ class Watcher:
         finally:
             self.is_in_pass = False
             self.listener(None)
-        _remember(self.past_among(output) if isinstance(output, Mapping) else past, frame)
+        _remember(self.past_among(output if isinstance(output, Mapping) else arguments), frame)
         return output
 
     def generate(self, method: Method, *args: Any, **kwargs: Any) -> object:
@@ -123,18 +122,18 @@ class Watcher:
 
     def continued(self, tokens: Tensor | None, new: Tensor, mask: object, start: int) -> Frame:
         """The frame of a pass that adds `new` (its ids, or else its states) to `start` cached columns."""
-        shape = len(new), start + new.shape[1]
-        earlier = self.last if self.last and len(self.last.real) == len(new) else None
+        shape = new.shape[0], start + new.shape[1]
+        earlier = self.last if self.last and self.last.real.shape[0] == shape[0] else None
         all_tokens = _joined(earlier, tokens, start) if start else tokens
-        frame = Frame(
-            torch.ones(shape, dtype=torch.bool, device=new.device), all_tokens, self.tokenization, start=start
-        )
         if isinstance(mask, Tensor) and mask.shape == shape:
-            return replace(frame, real=mask.to(new.device).bool())
+            return Frame(mask.to(new.device, torch.bool), all_tokens, self.tokenization, start=start)
+        all_real = torch.ones(shape, dtype=torch.bool, device=new.device)
+        frame = Frame(all_real, all_tokens, self.tokenization, start=start)
         if mask is not None:
             reason = f"its attention mask is not of shape {list(shape)}, as under a static KV cache"
             return replace(frame, blind_spot=f"{reason}. An edit without positions still works")
-        if earlier and start and earlier.real.shape[1] == start:  # recurrent models get the mask only once
+        # Recurrent models get the mask only once.
+        if earlier and earlier.real.shape[1] == start and (earlier.is_padded or earlier.blind_spot):
             return replace(
                 frame, real=F.pad(earlier.real, (0, new.shape[1]), value=True), blind_spot=earlier.blind_spot
             )
@@ -147,21 +146,23 @@ class Watcher:
         # Generation goes on from a line's last token, so only those before its first real one can be pads.
         return all_real if real is None else replace(all_real, real=real.cummax(1).values)
 
-    def _placed(self, frame: Frame, keeps_cache: bool) -> Frame:
+    def _placed(self, frame: Frame, keeps_cache: bool, first_layer: int) -> Frame:
         """The frame, with where its prompt ends and what is still to come."""
-        columns, generation = frame.real.shape[1], self.generation
+        (lines, columns), generation = frame.real.shape, self.generation
         so_far = self.last.prompt_columns if self.last else None
         if generation is None:
             # In a loop of the user's own, one token on top of a KV cache is generated, and more are further prompt.
             prompt = so_far if so_far and 0 < frame.start == columns - 1 else columns
-            return replace(frame, prompt_columns=prompt, to_come=math.inf if keeps_cache else 0)
+            return replace(
+                frame, prompt_columns=prompt, first_layer=first_layer, to_come=math.inf if keeps_cache else 0
+            )
         prompt = (so_far or columns) if generation.prompt is None else generation.prompt.shape[1]
         return replace(
             frame,
             prompt_columns=prompt,
             to_come=max(generation.new_tokens - 1 - (columns - prompt), 0),  # the last token is never fed back
             is_generated=True,
-            copies=max(len(frame.real) // (generation.prompts or len(frame.real)), 1),
+            copies=max(lines // (generation.prompts or lines), 1),
             is_beam_search=generation.is_beam_search,
             has_drafts=generation.has_drafts,
             fillers=generation.fillers,
@@ -209,4 +210,5 @@ def _parameter_names(function: Method) -> list[str]:
 def _joined(earlier: Frame | None, tokens: Tensor | None, start: int) -> Tensor | None:
     if tokens is None or earlier is None or earlier.tokens is None or earlier.tokens.shape[1] < start:
         return None
-    return torch.cat([earlier.tokens[:, :start], tokens], dim=1)
+    cached = earlier.tokens if earlier.tokens.shape[1] == start else earlier.tokens[:, :start]
+    return torch.cat([cached, tokens], dim=1)

@@ -1,7 +1,7 @@
 """The places in a model that can be read and edited, in TransformerLens's words and numbering."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -91,22 +91,20 @@ class Tap:
     side: Literal["input", "output"] = "output"
     in_place: bool = False
 
-    def read(self, hook_arguments: tuple[object, object]) -> Tensor:
+    def read(self, hook_arguments: tuple[tuple[object, ...], object]) -> Tensor:
         """The states in a PyTorch hook's last arguments: `(args, kwargs)` before a module, `(args, output)` after."""
-        match self.side, hook_arguments:
-            case "output", (_, Tensor() as states) | (_, [Tensor() as states, *_]):
-                return states
-            case "input", ([Tensor() as states, *_], _) | (_, {"hidden_states": Tensor() as states}):
-                return states
-        raise AnchorHooksError(f"The {self.side} of {type(self.module).__name__} doesn't start with a tensor.")
-
-    def replaced(self, hook_arguments: tuple[object, object], states: Tensor) -> object:
-        """What that hook returns, for the model to go on with `states`."""
-        match self.side, hook_arguments:
-            case "output", (_, tuple() | list() as output):
-                return type(output)([states, *output[1:]])
-            case "input", ([_, *rest], kwargs):
-                return (states, *rest), kwargs
-            case "input", (args, dict() as kwargs):
-                return args, kwargs | {"hidden_states": states}
+        args, rest = hook_arguments
+        states = rest if self.side == "output" else args or cast(dict[str, object], rest).get("hidden_states")
+        states = states[0] if isinstance(states, (tuple, list)) else states
+        if not isinstance(states, Tensor):
+            raise AnchorHooksError(f"The {self.side} of {type(self.module).__name__} doesn't start with a tensor.")
         return states
+
+    def replaced(self, hook_arguments: tuple[tuple[object, ...], object], states: Tensor) -> object:
+        """What that hook returns, for the model to go on with `states`."""
+        args, rest = hook_arguments
+        if self.side == "output":
+            return type(rest)([states, *rest[1:]]) if isinstance(rest, (tuple, list)) else states
+        if args:
+            return (states, *args[1:]), rest
+        return args, cast(dict[str, object], rest) | {"hidden_states": states}

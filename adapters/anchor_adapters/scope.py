@@ -64,6 +64,7 @@ class Scope:
 
     def __init__(self, adapter: Adapter, editors: Sequence[Editor] = (), reader: Reader | None = None) -> None:
         self.adapter, self.editors, self.reader = adapter, editors, reader
+        self.edited_points = {point for editor in editors for point in editor.points}
         self.attachments = Attachments()
         self.is_private = False
         self.frame: Frame | None = None
@@ -137,7 +138,7 @@ class Scope:
         for module, name, stand_in in watcher.methods():
             attachments.wrap_method(module, name, functools.partial(board.followed, stand_in))
         _suspend_compiled_code(attachments)
-        for point in {point for editor in self.editors for point in editor.points}:
+        for point in self.edited_points:
             self._add_hook(point, "edit", _Dispatcher.edit)
         for point in self.reader.points if self.reader else ():
             self._add_hook(point, "first", _Dispatcher.note_arriving)
@@ -183,7 +184,7 @@ class _Board:
     def active(self) -> list[Scope]:
         """The scopes that take part in the pass under way."""
         scopes = list(self.scopes)
-        return [scope for scope in scopes if scope.is_private][-1:] or scopes
+        return scopes if len(scopes) < 2 else [scope for scope in scopes if scope.is_private][-1:] or scopes
 
     def begin(self, frame: Frame | None) -> None:
         scopes = self.active
@@ -237,17 +238,20 @@ class _Dispatcher:
             self.board.arriving[self.point] = states.clone() if may_be_overwritten else states
 
     def edit(self, _: nn.Module, *arguments: Any) -> object:
-        scopes = [scope for scope in self.board.active if any(self.point in each.points for each in scope.editors)]
+        active = self.board.active
+        scopes = [scope for scope in active if self.point in scope.edited_points]
         if not scopes:
             return None
         given = self.tap.read(arguments)
         arriving = leaving = self._by_token(given.clone() if self.tap.in_place else given, scopes[0])
         for scope in scopes:
             leaving = scope.edit(self.point, leaving)
-        self._show(arriving, leaving, self._readers(who_asked=False))
+        # A reader that didn't ask for this point has no hooks of its own here.
+        if readers := [each for each in active if each.reader and each.frame and self.point not in each.reader.points]:
+            self._show(arriving, leaving, readers)
         if leaving is arriving:
             return None
-        if self.point.name not in EMBEDDINGS:
+        if leaving.ndim != given.ndim and self.point.name not in EMBEDDINGS:
             leaving = leaving.reshape(given.shape)
         if self.tap.in_place:
             given.copy_(leaving)
@@ -259,14 +263,11 @@ class _Dispatcher:
             arriving, leaving = self.board.arriving.pop(self.point), self.tap.read(arguments)
             self._show(self._by_token(arriving, scopes[0]), self._by_token(leaving, scopes[0]), scopes)
 
-    def _readers(self, who_asked: bool = True) -> list[Scope]:
-        """The scopes whose readers asked for this point, or else those that see it only because it is edited."""
-        reading = [(scope, scope.reader) for scope in self.board.active if scope.reader and scope.frame]
-        return [scope for scope, reader in reading if (self.point in reader.points) == who_asked]
+    def _readers(self) -> list[Scope]:
+        """The scopes whose readers asked for this point."""
+        return [each for each in self.board.active if each.reader and each.frame and self.point in each.reader.points]
 
     def _show(self, arriving: Tensor, leaving: Tensor, scopes: list[Scope]) -> None:
-        if not scopes:
-            return
         is_unchanged = arriving is leaving or torch.equal(arriving, leaving)
         if self.point.name != STREAM:  # some blocks, such as Falcon's, go on to add to these in place
             leaving = leaving.clone()
@@ -276,6 +277,10 @@ class _Dispatcher:
 
     def _by_token(self, states: Tensor, scope: Scope) -> Tensor:
         """As `[line, column, width]`, or for heads `[line, column, head, d_head]`."""
+        if self.point.name == STREAM:
+            if states.ndim != 3:
+                raise AnchorHooksError(f"This model's blocks pass on {list(states.shape)}, not a single stream.")
+            return states
         if states.ndim == 2 and scope.frame is not None:  # OPT's MLPs take one row for each token
             states = einops.rearrange(states, "(line column) width -> line column width", column=scope.frame.shape[1])
         if self.point.name == "pos_embed" and scope.frame is not None and len(states) == 1:  # one row serves all lines
@@ -283,8 +288,6 @@ class _Dispatcher:
         if self.point.name == "z" and states.ndim == 3:
             heads = scope.adapter.n_heads
             return einops.rearrange(states, "line column (head d_head) -> line column head d_head", head=heads)
-        if self.point.name == STREAM and states.ndim != 3:
-            raise AnchorHooksError(f"This model's blocks pass on {list(states.shape)}, which is not a single stream.")
         return states
 
 

@@ -13,12 +13,13 @@ from anchor_adapters.base import Adapter, Model
 from anchor_adapters.errors import AnchorHooksError, brief
 from anchor_adapters.frame import Frame
 from anchor_adapters.geometry import widened
+from anchor_adapters.hf.named_hooks import NamedHook
 from anchor_adapters.packing import EditStates
 from anchor_adapters.points import EMBEDDINGS, Point
 from anchor_adapters.running import Collector, run_whole
 from anchor_adapters.scope import Editor, open_editors
 from anchor_adapters.survey import agree, sample_frame
-from anchor_hooks.edits.attaching import AnyModel, NamedHook
+from anchor_hooks.edits.attaching import AnyModel
 from anchor_hooks.edits.placement import Placed
 from anchor_hooks.subspaces.subspace import Subspace
 

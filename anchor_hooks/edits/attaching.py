@@ -14,6 +14,7 @@ from anchor_adapters.adapting import adapt
 from anchor_adapters.base import Adapter, Model
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
+from anchor_adapters.hf.named_hooks import NamedHook
 from anchor_adapters.inputs import Array, Lines, as_tensor, real_tokens
 from anchor_adapters.points import STREAM, Point, point_name
 from anchor_adapters.recording import Recording
@@ -22,7 +23,6 @@ from anchor_hooks.edits.placement import Indices, Placed
 from anchor_hooks.edits.plan import Plan
 
 AnyModel = TypeVar("AnyModel", bound=Model)
-NamedHook = tuple[str, Callable[..., Tensor | None]]
 
 
 @contextmanager

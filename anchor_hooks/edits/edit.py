@@ -13,6 +13,7 @@ from anchor_adapters.adapting import adapt
 from anchor_adapters.base import Adapter, Model
 from anchor_adapters.errors import AnchorHooksError, brief
 from anchor_adapters.geometry import States, dot, widened
+from anchor_adapters.hf.named_hooks import NamedHook
 from anchor_adapters.inputs import Array, Lines
 from anchor_adapters.io.container import Format, target_for
 from anchor_adapters.io.files import Location, PathLike, reading, write_atomically
@@ -20,7 +21,7 @@ from anchor_adapters.io.values import Storable, decode, encode
 from anchor_adapters.points import Point
 from anchor_adapters.positions import Selection
 from anchor_hooks.edits import attaching
-from anchor_hooks.edits.attaching import AnyModel, NamedHook
+from anchor_hooks.edits.attaching import AnyModel
 from anchor_hooks.edits.placement import Indices, Placed
 from anchor_hooks.edits.plan import Plan, Site
 from anchor_hooks.subspaces.subspace import Subspace

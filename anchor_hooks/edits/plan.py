@@ -123,8 +123,8 @@ class Pass:
         actions = self.actions.get(point)
         if not actions:
             return states
-        may_split = not states.requires_grad and all(operator.tokenwise for operator, _ in actions)
-        if may_split and len(runs := cpu.cache_sized(states)) > 1:
+        runs = cpu.cache_sized(states)
+        if len(runs) > 1 and not states.requires_grad and all(operator.tokenwise for operator, _ in actions):
             return torch.cat([_act(_narrowed(actions, lines), states[lines]) for lines in runs])
         return _act(actions, states)
 

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchor_adapters.errors import AnchorHooksError, whole_number
-from anchor_adapters.geometry import PerState, States, length, product, widened
+from anchor_adapters.geometry import PerState, States, length, linear, widened
 from anchor_adapters.inputs import Array, as_tensor
 from anchor_adapters.io.values import Storable
 from anchor_adapters.points import STREAM, point_name
@@ -169,8 +169,8 @@ class Subspace(Storable):
     def like(self, states: Tensor) -> Parts:
         """`basis`, `dual` and `mean` on the device and in the dtype of `states`."""
         key = states.device, states.dtype
-        if key in self._casts:
-            return self._casts[key]
+        if cast := self._casts.get(key):
+            return cast
         self.check_width(states.shape[-1])
         with torch.inference_mode(False):  # a cast made during generation must still serve a later backward pass
             cast = Parts(self.basis.to(states), self.dual.to(states), self.mean.to(states))
@@ -182,21 +182,21 @@ class Subspace(Storable):
         """How much of each direction there is in `states`."""
         states = widened(states)
         _, dual, mean = self.like(states)
-        return product(states - mean if self.has_mean else states, dual.T)
+        return linear(states - mean if self.has_mean else states, dual)
 
     def add(self, states: States, coefficients: Float[Tensor, "*sites rank"], scale: float | Tensor = 1.0) -> States:
         """`states` plus `scale` times `coefficients` of the basis."""
         basis = self.like(states).basis
         if isinstance(scale, Tensor):
             coefficients, scale = coefficients * scale, 1.0
-        if self.rank == 1:
-            return states.addcmul(coefficients, basis[0], value=scale)
-        return states.add(product(coefficients, basis), alpha=scale)
+        if basis.shape[0] == 1 and states.ndim > 1:
+            return states.addcmul(coefficients, basis, value=scale)
+        return states.add(linear(coefficients, basis.T), alpha=scale)
 
     def alignment(self, states: States) -> PerState:
         """The cosine of `states` to the direction, or for a higher rank the unsigned cosine to the span."""
         states = widened(states)
-        inside = product(states, self.like(states).basis.T)
+        inside = linear(states, self.like(states).basis)
         return ((inside[..., 0] if self.rank == 1 else length(inside)) / length(states)).clamp(-1, 1)
 
     def check_origin(self, here: Origin, reads_cosine: bool = True) -> None:

@@ -123,7 +123,7 @@ class TransformersAdapter(Adapter):
             if tap := self.tap(Point(name, 0)):
                 yield from layer_writers(tap.module)
         for block in self.blocks:
-            yield from block_writers(block, self._paths, self.width)
+            yield from block_writers(block, self.width, self._paths)
 
     def copy(self) -> Self:
         if any(vars(module).get("_disable_adapters") for module in self.modules()):

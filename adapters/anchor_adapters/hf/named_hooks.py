@@ -19,7 +19,7 @@ NamedHook = tuple[str, Callable[..., Tensor | None]]
 class NamedHooks(Editor):
     """Hooks that are called as `hook(states, hook=...)`, and may return new states."""
 
-    def __init__(self, adapter: Adapter, hooks: Iterable[NamedHook], checked: bool = True) -> None:
+    def __init__(self, adapter: Adapter, hooks: Iterable[NamedHook]) -> None:
         layers = range(len(adapter.blocks))
         inner = [Point(name, layer) for layer in layers for name in INSIDE_A_BLOCK]
         by_name = {point.hook_name: point for point in (*adapter.stream, *inner, *(Point(n, 0) for n in EMBEDDINGS))}
@@ -28,8 +28,7 @@ class NamedHooks(Editor):
         for name, hook in hooks:
             if name not in by_name:
                 raise AnchorHooksError(f"{adapter.name} has no hook point {brief(name)}.")
-            if checked:
-                width_at(adapter, by_name[name])
+            width_at(adapter, by_name[name])
             self.hooks.setdefault(by_name[name], []).append((name, hook))
         self.points = self.hooks.keys()
 

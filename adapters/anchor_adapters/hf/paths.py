@@ -4,6 +4,7 @@ import copy
 import re
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
 from torch import Tensor, nn
@@ -42,12 +43,12 @@ def paths_of(model: "PreTrainedModel") -> Paths:
     return _paths[model]
 
 
-def module_at(parent: nn.Module, path: str | None) -> nn.Module | None:
-    """The submodule at a path, if there is one."""
-    try:
-        return None if path is None else parent.get_submodule(path)
-    except AttributeError:
-        return None
+def module_at(parent: nn.Module, *paths: str | None) -> nn.Module | None:
+    """The submodule at the first of some paths that has one."""
+    for path in filter(None, paths):
+        with suppress(AttributeError):
+            return parent.get_submodule(path)
+    return None
 
 
 def tap_in(block: nn.Module, name: str, paths: Paths) -> Tap | None:
@@ -60,11 +61,11 @@ def tap_in(block: nn.Module, name: str, paths: Paths) -> Tap | None:
     return None
 
 
-def block_writers(block: nn.Module, paths: Paths, width: int) -> Iterator[Writer]:
-    """The weights with which a block writes the stream."""
+def block_writers(block: nn.Module, width: int, paths: Paths | None = None) -> Iterator[Writer]:
+    """The weights with which a block writes the stream. A bridge's needs no `paths`, as its parts have our names."""
 
     def part(name: str) -> nn.Module | None:
-        return module_at(block, paths.get(f"blocks.{name}"))
+        return module_at(block, name if paths is None else paths.get(f"blocks.{name}"))
 
     if part("ln1_post") is not None or part("ln2_post") is not None:
         raise normalizes_outputs()
@@ -72,7 +73,7 @@ def block_writers(block: nn.Module, paths: Paths, width: int) -> Iterator[Writer
     if part("mlp.out") is not None:
         yield from layer_writers(part("mlp.out"))
     else:
-        yield from expert_writers(block, width)
+        yield from expert_writers(module_at(block, "_original_component") or block, width)
 
 
 def layer_writers(layer: nn.Module | None) -> Iterator[Writer]:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from operator import attrgetter
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from anchor_adapters.base import Logits, Writer
 from anchor_adapters.frame import Mask
 from anchor_adapters.hf.adapter import shares_no_keys
-from anchor_adapters.hf.paths import expert_writers, layer_writers, normalizes_outputs
+from anchor_adapters.hf.paths import block_writers, layer_writers, module_at
 from anchor_adapters.hf.watcher import TransformersWatcher
 from anchor_adapters.lens.adapter import LensAdapter
 from anchor_adapters.lens.plain_copy import plain_model, published_tokenizer
@@ -44,15 +43,15 @@ class BridgeAdapter(LensAdapter):
             block = self.blocks[max(point.depth - 1, 0)]
             return Tap(block._modules["hook_out" if point.depth else "hook_in"])  # type: ignore[arg-type]
         if point.name in EMBEDDINGS:
-            module = _part(self.model, point.name)
+            module = module_at(self.model, point.name)
             return None if module is None else Tap(module)
         block = self.blocks[point.depth]
         alias = getattr(block, "hook_aliases", {}).get(f"hook_{point.name}", _OUTPUTS.get(point.name, ""))
         if point.name == "resid_mid":
             # An edit at the bridge's own hook point would reach the MLP, and not the stream.
-            module = _part(block, alias.removesuffix(".hook_in")) if alias.endswith(".hook_in") else None
+            module = module_at(block, alias.removesuffix(".hook_in")) if alias.endswith(".hook_in") else None
             return None if module is None else Tap(module, "input", in_place=True)
-        module = _part(block, *_INPUTS.get(point.name, (alias,)))
+        module = module_at(block, *_INPUTS.get(point.name, (alias,)))
         return None if module is None else Tap(module)
 
     def watcher(self) -> "_BridgeWatcher":
@@ -74,17 +73,11 @@ class BridgeAdapter(LensAdapter):
 
     def writers(self) -> Iterator[Writer]:
         for name in EMBEDDINGS:
-            if (embedding := _part(self.model, name)) is not None:
+            if (embedding := module_at(self.model, name)) is not None:
                 yield from layer_writers(embedding)
         for block in self.blocks:
-            if _part(block, "ln1_post", "ln2_post") is not None:
-                raise normalizes_outputs()
-            yield from layer_writers(_part(block, "attn.o"))
-            if (output := _part(block, "mlp.out")) is not None:
-                yield from layer_writers(output)
-            elif not self.lens.cfg.attn_only:
-                yield from expert_writers(block._original_component, self.width)  # type: ignore[arg-type]
-            if (processed := getattr(_part(block, "mlp"), "_processed_W_out", None)) is not None:
+            yield from block_writers(block, self.width)
+            if (processed := getattr(module_at(block, "mlp"), "_processed_W_out", None)) is not None:
                 yield Writer(processed, 0)  # TransformerLens 3's compatibility mode runs from this copy
 
     def copy(self) -> Self:
@@ -134,14 +127,3 @@ class _BridgeWatcher(TransformersWatcher):
             return method(*args, **kwargs)
         finally:
             self._bridge_call = None
-
-
-def _part(parent: nn.Module, *paths: str) -> nn.Module | None:
-    """The first of some submodules that is there."""
-    for path in paths:
-        try:
-            if isinstance(module := attrgetter(path)(parent), nn.Module):
-                return module
-        except AttributeError:
-            continue
-    return None

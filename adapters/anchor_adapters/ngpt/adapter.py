@@ -59,8 +59,8 @@ class NGPTAdapter(Adapter):
     def as_block_output(self, states: Tensor) -> Tensor:
         return einops.rearrange(states, "line column d_model -> d_model column line").contiguous()
 
-    def packing(self, frame: Frame, first_read: int) -> Packing | None:
-        return PackedBatch(self.model, frame, first_read) if self.can_pack(frame) else None
+    def packing(self, frame: Frame, first_read: int) -> Packing:
+        return PackedBatch(self.model, frame, first_read)
 
     def can_pack(self, frame: Frame) -> bool:
         return PackedBatch.suits(self.model, frame)
