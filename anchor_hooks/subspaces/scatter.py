@@ -51,10 +51,10 @@ class Scatter:
         joined = Scatter(self.width, self.matrices + other.matrices, self.rows + other.rows)
         if len(joined.matrices) > 1 or len(rows) + sum(part.length for part in joined.rows) > self.width:
             return _of_matrix(joined.matrix().addmm_(rows.T, rows))
-        shelf = self.rows[0].file if self.rows else None
+        first = _Shelved.put(rows, self.rows[0].file if self.rows else None)
         # All on one shelf, so that a long fit doesn't hold a file open for each batch.
-        moved = [_Shelved.put(torch.cat([rows, *(part.get() for part in other.rows)]), shelf)]
-        return Scatter(self.width, joined.matrices, (*self.rows, *moved))
+        moved = [_Shelved.put(part.get(), first.file) for part in other.rows]
+        return Scatter(self.width, joined.matrices, (*self.rows, first, *moved))
 
     def matrix(self) -> Float[Tensor, "d_model d_model"]:
         """The sum itself, in float64."""

@@ -245,7 +245,7 @@ def test_what_cannot_be_followed_is_refused():
     ]:
         with refused(message):
             call()
-    model.train().gradient_checkpointing_enable()
+    model.train().activation_checkpointing_enable()
     with refused("Gradient checkpointing"), STEER.applied(model):
         model(TOKENS)
 

@@ -32,10 +32,10 @@ class TransformersWatcher(Watcher):
         return next((cast(_Past, value) for value in values.values() if hasattr(value, "get_seq_length")), None)
 
     def frame_of_call(self, arguments: Arguments) -> tuple[Frame, bool]:
-        if self.model.training and torch.is_grad_enabled() and getattr(self.model, "is_gradient_checkpointing", False):
+        if self.model.training and torch.is_grad_enabled() and any(map(_is_checkpointed, self.model.modules())):
             raise AnchorHooksError(
                 "Gradient checkpointing runs blocks again during the backward pass, where edits and recordings can't "
-                "follow. Call model.gradient_checkpointing_disable()."
+                "follow. Turn it off."
             )
         tokens, past = arguments.get("input_ids"), self.past_among(arguments)
         new = arguments.get("inputs_embeds") if tokens is None else tokens
@@ -82,3 +82,7 @@ class TransformersWatcher(Watcher):
                 return 0
             held = frame_held_by(past)
             return None if held is None or held.blind_spot else held.real.shape[1]
+
+
+def _is_checkpointed(module: nn.Module) -> bool:
+    return bool(vars(module).get("gradient_checkpointing"))
