@@ -23,9 +23,9 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml .ci/requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r .ci/requirements.txt -e .
+	$(BIN)/pip install --quiet --no-compile -r .ci/requirements.txt -e .
 	touch $@
 
 $(TL3)/installed: .venv/installed
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(TL3) transformer-lens==3.9.0 better-abc==0.0.3
+	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps --target $(TL3) transformer-lens==3.9.0 better-abc==0.0.3
 	touch $@
