@@ -7,6 +7,7 @@ from torch import Tensor
 
 States = Float[Tensor, "*sites d_model"]
 PerState = Float[Tensor, "*sites"]
+_FEW_NUMBERS = 2**13  # as in a decoding step, where starting a matrix product costs more than doing it
 
 
 def widened(x: Tensor) -> Tensor:
@@ -16,6 +17,8 @@ def widened(x: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` in the precision that they have, which autocast would halve."""
+    if weight.shape[0] == 1 and x.ndim > 1 and x.numel() <= _FEW_NUMBERS:
+        return (x * weight).sum(-1, keepdim=True)
     if not torch._C._is_any_autocast_enabled() and not x.is_mps:  # one flag for every device but that one
         return F.linear(x, weight)
     with torch.autocast(x.device.type, enabled=False):
