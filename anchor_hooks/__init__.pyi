@@ -55,6 +55,11 @@ from .analysis.sweeps import Grid as Grid
 from .analysis.sweeps import sweep as sweep
 from . import plot as plot
 
+# Anchoring a pretrained model
+from .anchoring.procedure import anchor as anchor
+from .anchoring.result import Anchored as Anchored
+from .anchoring.result import AnchoringError as AnchoringError
+
 # For your own operator, selector or model family
 from .edits.edit import Operator as Operator
 from .edits.operators import SubspaceOperator as SubspaceOperator
@@ -67,6 +72,7 @@ from .models import Tap as Tap
 from .models import Tokenization as Tokenization
 from .models import Watcher as Watcher
 from .models import Writer as Writer
+from .models import Reader as Reader
 
 # The color task, training and the studies
 from . import colors as colors

@@ -1,7 +1,7 @@
 """The parts of the core that are public."""
 
 from anchor_adapters.adapting import adapt
-from anchor_adapters.base import Adapter, Writer
+from anchor_adapters.base import Adapter, Reader, Writer
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.export import export
 from anchor_adapters.frame import Frame
@@ -22,6 +22,7 @@ __all__ = [
     "Frame",
     "Point",
     "Positions",
+    "Reader",
     "Selector",
     "Tap",
     "Token",

@@ -7,7 +7,7 @@ import gender_task as task
 import anchor_hooks as ah
 
 options, model = task.options(__doc__), task.load()
-passages = task.unrelated_text(model, 8 if options.quick else 384, seed=0)
+passages = task.unrelated_text(task.MODEL, 8 if options.quick else 384, seed=0, with_bos=True)
 fit_text, text = passages[::3], passages[[index for index in range(len(passages)) if index % 3]]
 nouns, among_text = task.fit_gender(model, fit_text)
 means, random = nouns.diff_in_means(), ah.Subspace.random(model.cfg.d_model)

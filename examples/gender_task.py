@@ -1,4 +1,4 @@
-"""What the two language-model examples share: distilgpt2, gendered nouns, and how removal and collateral are scored."""
+"""What the experiments on language models share: gendered nouns, unrelated text, and how a removal is scored."""
 
 import argparse
 import re
@@ -49,15 +49,14 @@ def sides(nouns, templates):
     return [[template.format(pair[side]) for template in templates for pair in nouns] for side in (0, 1)]
 
 
-def sample(starts, length, seed):
-    """Passages of `length` tokens that the original model writes after each start."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left", pad_token="<|endoftext|>")
-    writer, passages = transformers.AutoModelForCausalLM.from_pretrained(MODEL), []
+def sample(name, starts, length, seed, with_bos):
+    """Passages of `length` tokens that the model called `name` writes after each start."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
+    writer, passages = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32"), []
+    starts = [tokenizer.bos_token * with_bos + start for start in starts]
     torch.manual_seed(seed)
     for first in range(0, len(starts), 128):
-        batch = tokenizer(
-            [tokenizer.bos_token + s for s in starts[first : first + 128]], padding=True, return_tensors="pt"
-        )
+        batch = tokenizer(starts[first : first + 128], padding=True, return_tensors="pt")
         settings = {"do_sample": True, "top_k": 50, "pad_token_id": tokenizer.pad_token_id}
         written = writer.generate(**batch, min_new_tokens=length, max_new_tokens=length, **settings)
         passages += [
@@ -66,8 +65,8 @@ def sample(starts, length, seed):
     return torch.stack(passages)
 
 
-def unrelated_text(model, count, seed):
-    """Passages of 32 tokens, sampled from the original model, with no gendered word in them."""
+def unrelated_text(name, count, seed, with_bos=False):
+    """Passages of 32 tokens, sampled from the model called `name`, with no gendered word in them."""
     starts = [
         "The",
         "In",
@@ -82,8 +81,9 @@ def unrelated_text(model, count, seed):
         "We",
         "After",
     ]
-    passages = sample((starts * count)[: 2 * count], 32, seed)
-    return torch.stack([row for row in passages if not _GENDERED.search(model.to_string(row))][:count])
+    passages = sample(name, (starts * count)[: 2 * count], 32, seed, with_bos)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return torch.stack([row for row in passages if not _GENDERED.search(tokenizer.decode(row))][:count])
 
 
 def fit_gender(model, text):

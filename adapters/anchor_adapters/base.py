@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 Logits = Float[Tensor, "_line _column d_vocab"]
 """Of each token that the head is given. Where only a few are wanted, a hook narrows its input to those."""
+Decoder = Callable[[Int[Tensor, "line column"], Mask], Float[Tensor, "line d_vocab"]]
+"""From ids that are padded on the left, and their mask, to the next token's logits. Each call has one more column."""
 _LIBRARIES_WITH_PASSIVE_HOOKS = ("transformers.", "accelerate.")
 
 
@@ -34,10 +36,30 @@ class Writer(NamedTuple):
     Attributes:
         weight: The tensor that the model runs with, not a copy.
         axis: Its axis that faces the stream.
+        is_embedding: Whether it writes before the first block.
     """
 
     weight: Tensor
     axis: int
+    is_embedding: bool = False
+
+
+class Reader(NamedTuple):
+    """A weight that multiplies the normalized stream.
+
+    Attributes:
+        point: The states that it reads: a slice, or a layer's `"resid_mid"`.
+        norm: The LayerNorm or RMSNorm that they pass through first.
+        weight: The tensor that the model runs with, not a copy.
+        axis: Its axis that faces the stream.
+        bias: What is added to the product, if anything.
+    """
+
+    point: Point
+    norm: nn.Module
+    weight: Tensor
+    axis: int
+    bias: Tensor | None = None
 
 
 class Adapter(ABC):
@@ -53,7 +75,8 @@ class Adapter(ABC):
             def forward(self, tokens, real):
                 return self.model(tokens)
 
-    Override `tap` for points inside blocks, `watcher` for generation with a KV cache, and `writers` for `ah.ablate`.
+    Override `tap` for points inside blocks, `watcher` for generation with a KV cache, `writers` and `copy` for
+    `ah.ablate`, and `readers` as well for `ah.anchor`.
 
     Args:
         model: The module that users call.
@@ -126,8 +149,16 @@ class Adapter(ABC):
         """Every weight that writes the stream, none of them shared with the head."""
         raise AnchorHooksError(f"{type(self).__name__} doesn't list the weights that write its stream. Use ah.Project.")
 
+    def readers(self) -> Iterator[Reader]:
+        """Every weight that reads the stream, the head's included."""
+        raise AnchorHooksError(f"{type(self).__name__} doesn't list the weights that read its stream.")
+
+    def decoder(self) -> Decoder:
+        """A new way to continue one batch. By default it runs each step whole, without a KV cache."""
+        return lambda tokens, real: self.forward(tokens, real)[:, -1]
+
     def copy(self) -> Self:
-        """An adapter for a copy of the model, whose `writers` may be changed."""
+        """An adapter for a copy of the model, whose `writers` and `readers` may be changed."""
         raise AnchorHooksError(f"{type(self).__name__} can't copy its model, so it can't be ablated. Use ah.Project.")
 
     def rewritten(self, rewrite: Callable[[Tensor], Tensor], description: str) -> Self:
@@ -139,7 +170,7 @@ class Adapter(ABC):
         """
         list(self.writers())  # refuse before paying for a copy
         twin = self.copy()
-        for weight, axis in twin.writers():
+        for weight, axis, _ in twin.writers():
             weight.detach().copy_(rewrite(weight.detach().movedim(axis, -1)).movedim(-1, axis))
         return twin
 

@@ -136,7 +136,7 @@ class PassCollector(Collector):
 def with_stream_cache(adapter: Adapter, run_with_cache: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
     """Call a TransformerLens model's own `run_with_cache`, and add the frame and the arriving states to its result."""
     collector = PassCollector(adapter, adapter.stream)
-    with Scope(adapter, reader=collector).following():
+    with Scope(adapter, observer=collector).following():
         output, cache = run_with_cache(*args, **kwargs)
     trace, has_batch_dim = collector.trace, not kwargs.get("remove_batch_dim")
     entries = getattr(cache, "cache_dict", cache)

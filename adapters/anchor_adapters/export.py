@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 
 from anchor_adapters.adapting import adapt
-from anchor_adapters.base import Model
+from anchor_adapters.base import Adapter, Model
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.io.files import PathLike, local_path, staging_path
 from anchor_adapters.running import run_whole
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
-@torch.no_grad()
 def export(model: Model, folder: PathLike, tokenizer: "PreTrainedTokenizerBase | None" = None) -> None:
     """Write a language model to a folder that plain `transformers` loads, having checked that it gives the same logits.
 
@@ -29,7 +29,15 @@ def export(model: Model, folder: PathLike, tokenizer: "PreTrainedTokenizerBase |
         folder: A new or empty folder. After a failure it is as it was.
         tokenizer: The tokenizer to write beside it. By default the model's own, as it was published.
     """
-    adapter, target = adapt(model), local_path(folder)
+    write_folder(adapt(model), folder, tokenizer, {})
+
+
+@torch.no_grad()
+def write_folder(
+    adapter: Adapter, folder: PathLike, tokenizer: "PreTrainedTokenizerBase | None", other_files: Mapping[str, bytes]
+) -> None:
+    """`export`, with some more files by name. The folder appears whole or not at all."""
+    target = local_path(folder)
     if adapter.has_others_hooks() or open_editors(adapter):
         raise AnchorHooksError("Export a model without hooks on it: a folder holds only weights.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -48,6 +56,8 @@ def export(model: Model, folder: PathLike, tokenizer: "PreTrainedTokenizerBase |
         del reloaded  # it may map the files that are about to move
         if tokenizer is not None:
             tokenizer.save_pretrained(staged)
+        for name, data in other_files.items():
+            (staged / name).write_bytes(data)
         os.replace(staged, target)
     except (OSError, SafetensorError) as error:
         raise AnchorHooksError(f"Can't write {target}: {error}") from error

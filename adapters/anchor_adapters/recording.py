@@ -13,7 +13,7 @@ from anchor_adapters.cache import StreamCache
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame, trailing_run
 from anchor_adapters.points import Point
-from anchor_adapters.scope import Editor, Reader
+from anchor_adapters.scope import Editor, Observer
 from anchor_adapters.trace import Trace, readout_check
 
 
@@ -25,7 +25,7 @@ class _Step(NamedTuple):
     leaving: Tensor
 
 
-class Recording(Reader):
+class Recording(Observer):
     """What `ah.record` gives: the latest forward pass or `generate` call, with its autograd graph."""
 
     def __init__(self, adapter: Adapter, points: Collection[Point]) -> None:

@@ -14,14 +14,14 @@ from anchor_adapters.base import Adapter
 from anchor_adapters.frame import Frame
 from anchor_adapters.packing import ByPoint
 from anchor_adapters.points import STREAM, Point, Tap
-from anchor_adapters.scope import Editor, Reader, Scope
+from anchor_adapters.scope import Editor, Observer, Scope
 
 Chosen = tuple[Int[Tensor, " chosen"], Int[Tensor, " chosen"]]
 """The line and the column of each of some tokens."""
 _block_outputs: weakref.WeakKeyDictionary[nn.Module, tuple[type, int, bool]] = weakref.WeakKeyDictionary()
 
 
-class Collector(Reader):
+class Collector(Observer):
     """Keeps the states of one pass."""
 
     def __init__(self, points: Collection[Point]) -> None:
@@ -74,10 +74,15 @@ def run_to(
 
 
 def run_whole(
-    adapter: Adapter, frame: Frame, editors: Sequence[Editor] = (), reader: Reader | None = None
-) -> Float[Tensor, "line column d_vocab"]:
-    """The logits of a whole pass."""
-    return Scope(adapter, editors, reader).run(frame, lambda: _forward(adapter, frame))
+    adapter: Adapter,
+    frame: Frame,
+    editors: Sequence[Editor] = (),
+    observer: Observer | None = None,
+    chosen: Chosen | None = None,
+) -> Float[Tensor, "*tokens d_vocab"]:
+    """The logits of a whole pass, by line and column; or only those of the `chosen` tokens."""
+    scope = Scope(adapter, editors, observer)
+    return scope.run(frame, lambda: _forward(adapter, frame) if chosen is None else _narrowed(scope, frame, chosen))
 
 
 def unembed(adapter: Adapter, frame: Frame, final: Tensor, chosen: Chosen) -> Float[Tensor, "chosen d_vocab"]:
@@ -85,15 +90,11 @@ def unembed(adapter: Adapter, frame: Frame, final: Tensor, chosen: Chosen) -> Fl
 
     They go through the model's own forward pass, which knows its final norm, scale and cap.
     """
-    scope, head = Scope(adapter), Tap(adapter.head, "input")
-
-    def keep_chosen(_: nn.Module, *arguments: Any) -> object:
-        return head.replaced(arguments, head.read(arguments)[chosen][None])
+    scope = Scope(adapter)
 
     def work() -> Tensor:
         _bypass(scope, adapter.blocks, final.to(adapter.W_E))
-        scope.attachments.add_hook(head, HookKey("narrow", adapter.stream[-1]), keep_chosen)
-        return _forward(adapter, frame)[0]
+        return _narrowed(scope, frame, chosen)
 
     return scope.run(frame, work)
 
@@ -112,6 +113,17 @@ def _forward(adapter: Adapter, frame: Frame) -> Tensor:
     real = frame.real[:, frame.window]
     tokens = torch.zeros_like(real, dtype=torch.long) if frame.tokens is None else frame.tokens[:, frame.window]
     return adapter.forward(tokens.to(adapter.W_E.device), real.to(adapter.W_E.device))
+
+
+def _narrowed(scope: Scope, frame: Frame, chosen: Chosen) -> Tensor:
+    """A forward pass whose head is given only some tokens."""
+    head = Tap(scope.adapter.head, "input")
+
+    def keep_chosen(_: nn.Module, *arguments: Any) -> object:
+        return head.replaced(arguments, head.read(arguments)[chosen][None])
+
+    scope.attachments.add_hook(head, HookKey("narrow", scope.adapter.stream[-1]), keep_chosen)
+    return _forward(scope.adapter, frame)[0]
 
 
 def _bypass(scope: Scope, blocks: Sequence[nn.Module], states: Tensor) -> None:

@@ -42,7 +42,7 @@ class Editor(ABC):
         """Refuse a pass that starts from states which it has not edited as asked, in an `earlier` pass or none."""
 
 
-class Reader(ABC):
+class Observer(ABC):
     """Something that is shown the states at some `points`, and wherever an editor acts."""
 
     points: Collection[Point]
@@ -56,14 +56,14 @@ class Reader(ABC):
 
 
 class Scope:
-    """Editors and a reader on a model for a while. All comes off again on any exit, and no copy of the model has it.
+    """Editors and an observer on a model for a while. All comes off again on any exit, and no copy of the model has it.
 
     Use `following` for the user's own calls, which all the open scopes share, or `run` for a pass of ours, which the
     other scopes never see.
     """
 
-    def __init__(self, adapter: Adapter, editors: Sequence[Editor] = (), reader: Reader | None = None) -> None:
-        self.adapter, self.editors, self.reader = adapter, editors, reader
+    def __init__(self, adapter: Adapter, editors: Sequence[Editor] = (), observer: Observer | None = None) -> None:
+        self.adapter, self.editors, self.observer = adapter, editors, observer
         self.edited_points = {point for editor in editors for point in editor.points}
         self.attachments = Attachments()
         self.is_private = False
@@ -109,9 +109,9 @@ class Scope:
             editor.check_start(frame, self.last_frame)
         self._edits = [editor.for_pass(frame) for editor in self.editors]
         self.last_frame = frame
-        if self.reader is not None:
-            self.reader.begin(frame, editors)
-            for point in self.reader.points:
+        if self.observer is not None:
+            self.observer.begin(frame, editors)
+            for point in self.observer.points:
                 hooks = hooks_at(self._tap(point))
                 hooks.move_to_end(HookKey("first", point), last=False)
                 hooks.move_to_end(HookKey("last", point))
@@ -140,7 +140,7 @@ class Scope:
         _suspend_compiled_code(attachments)
         for point in self.edited_points:
             self._add_hook(point, "edit", _Dispatcher.edit)
-        for point in self.reader.points if self.reader else ():
+        for point in self.observer.points if self.observer else ():
             self._add_hook(point, "first", _Dispatcher.note_arriving)
             self._add_hook(point, "last", _Dispatcher.show_leaving)
 
@@ -232,23 +232,22 @@ class _Dispatcher:
         self.board, self.point, self.tap = board, point, tap
 
     def note_arriving(self, _: nn.Module, *arguments: Any) -> None:
-        if self._readers():
+        if self._observing(has_asked=True):
             states = self.tap.read(arguments)
             may_be_overwritten = self.tap.in_place or others_hooks(self.tap.module)
             self.board.arriving[self.point] = states.clone() if may_be_overwritten else states
 
     def edit(self, _: nn.Module, *arguments: Any) -> object:
-        active = self.board.active
-        scopes = [scope for scope in active if self.point in scope.edited_points]
+        scopes = [scope for scope in self.board.active if self.point in scope.edited_points]
         if not scopes:
             return None
         given = self.tap.read(arguments)
         arriving = leaving = self._by_token(given.clone() if self.tap.in_place else given, scopes[0])
         for scope in scopes:
             leaving = scope.edit(self.point, leaving)
-        # A reader that didn't ask for this point has no hooks of its own here.
-        if readers := [each for each in active if each.reader and each.frame and self.point not in each.reader.points]:
-            self._show(arriving, leaving, readers)
+        # An observer that didn't ask for this point has no hooks of its own here.
+        if others := self._observing(has_asked=False):
+            self._show(arriving, leaving, others)
         if leaving is arriving:
             return None
         if leaving.ndim != given.ndim and self.point.name not in EMBEDDINGS:
@@ -259,21 +258,25 @@ class _Dispatcher:
         return self.tap.replaced(arguments, leaving)
 
     def show_leaving(self, _: nn.Module, *arguments: Any) -> None:
-        if scopes := self._readers():
+        if scopes := self._observing(has_asked=True):
             arriving, leaving = self.board.arriving.pop(self.point), self.tap.read(arguments)
             self._show(self._by_token(arriving, scopes[0]), self._by_token(leaving, scopes[0]), scopes)
 
-    def _readers(self) -> list[Scope]:
-        """The scopes whose readers asked for this point."""
-        return [each for each in self.board.active if each.reader and each.frame and self.point in each.reader.points]
+    def _observing(self, has_asked: bool) -> list[Scope]:
+        """The scopes with an observer that asked for this point, or with one that didn't."""
+        return [
+            scope
+            for scope in self.board.active
+            if scope.observer and scope.frame and (self.point in scope.observer.points) == has_asked
+        ]
 
     def _show(self, arriving: Tensor, leaving: Tensor, scopes: list[Scope]) -> None:
         is_unchanged = arriving is leaving or torch.equal(arriving, leaving)
         if self.point.name != STREAM:  # some blocks, such as Falcon's, go on to add to these in place
             leaving = leaving.clone()
         for scope in scopes:
-            assert scope.reader is not None
-            scope.reader.read(self.point, leaving if is_unchanged else arriving, leaving)
+            assert scope.observer is not None
+            scope.observer.read(self.point, leaving if is_unchanged else arriving, leaving)
 
     def _by_token(self, states: Tensor, scope: Scope) -> Tensor:
         """As `[line, column, width]`, or for heads `[line, column, head, d_head]`."""

@@ -91,9 +91,9 @@ def fit(
     adapter = adapt(model)
     frame = adapter.frame(tokens, attention_mask)
     points = Placed(slices=slices, point=point, layers=layers, heads=heads).points(adapter)
-    per_token = _per_token(labels, token_labels, frame)
+    per_token = labels_per_token(labels, token_labels, frame)
     is_labelled = torch.from_numpy(per_token.given_over(2)).to(frame.real.device)
-    selected = _selected(adapter, frame, positions, include_bos, is_labelled)
+    selected = tokens_to_fit(adapter, frame, positions, is_labelled, include_bos)
     origin = Origin.of(adapter)
     fitters = StreamFit({each.key: Fitter(origin, each.name) for each in points})
 
@@ -147,7 +147,10 @@ def fit_contrast(
     return toward + away
 
 
-def _selected(adapter: Adapter, frame: Frame, positions: Selection | None, include_bos: bool, labelled: Mask) -> Mask:
+def tokens_to_fit(
+    adapter: Adapter, frame: Frame, positions: Selection | None, labelled: Mask, include_bos: bool = False
+) -> Mask:
+    """The `labelled` tokens at `positions`, without a language model's first. None at all is an error."""
     chosen = Positions.of(slice(None) if positions is None else positions)
     chosen.check_readable(frame)
     asked = chosen.select(frame) & labelled
@@ -156,14 +159,15 @@ def _selected(adapter: Adapter, frame: Frame, positions: Selection | None, inclu
     if is_lost.any() and (positions is not None or not selected.any()):
         raise AnchorHooksError(
             f"In line {int(is_lost.int().argmax())} only the first token is selected. A language model's first state "
-            "would swamp the fit, BOS or not. Put a word before it, or pass include_bos=True."
+            "would swamp the fit, BOS or not. Put a word before it, or give ah.fit include_bos=True."
         )
     if not selected.any():
         raise AnchorHooksError("No labelled token is selected for the fit. Labels of -100, NaN or None are left out.")
     return selected
 
 
-def _per_token(labels: object, token_labels: object, frame: Frame) -> Labels:
+def labels_per_token(labels: object, token_labels: object, frame: Frame) -> Labels:
+    """Labels by line and column, from those of the lines or those of the tokens."""
     if (labels is None) == (token_labels is None):
         raise AnchorHooksError("Give either labels, one for each line, or token_labels, one for each token.")
     shape = tuple(frame.real.shape)

@@ -53,7 +53,7 @@ def record(
     """
     adapter = adapt(model)
     recording = Recording(adapter, points_to_keep(adapter, point, layers))
-    with Scope(adapter, reader=recording).following():
+    with Scope(adapter, observer=recording).following():
         yield recording
 
 

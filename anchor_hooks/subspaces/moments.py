@@ -57,6 +57,10 @@ class Moments:
             vars(self).update(vars(self._merged(self._of_batch(rows, parsed.values[is_labelled]))))
         return self
 
+    def usual_length(self) -> Float[Tensor, ""]:
+        """The root mean square of the states' lengths."""
+        return (self.xx_trace / self.count + self.mean_x.square().sum()).sqrt()
+
     def fit_diff_in_means(self) -> Fit:
         """The span of the differences between class means."""
         basis = self._label_span()

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from anchor_adapters.base import Adapter, Logits, Writer
+from anchor_adapters.base import Adapter, Decoder, Logits, Reader, Writer
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Mask
+from anchor_adapters.hf.decoding import CachedDecoder
 from anchor_adapters.hf.named_hooks import NamedHook, NamedHooks
-from anchor_adapters.hf.paths import block_writers, layer_writers, module_at, paths_of, tap_in
+from anchor_adapters.hf.paths import module_at, paths_of, tap_in
 from anchor_adapters.hf.watcher import TransformersWatcher
+from anchor_adapters.hf.weights import block_readers, block_writers, embedding_writers, head_reader
 from anchor_adapters.inputs import Lines, is_text, is_tokenizer_output
 from anchor_adapters.passes import Arguments
 from anchor_adapters.points import EMBEDDINGS, STREAM, Point, Tap
@@ -121,9 +123,17 @@ class TransformersAdapter(Adapter):
     def writers(self) -> Iterator[Writer]:
         for name in EMBEDDINGS:
             if tap := self.tap(Point(name, 0)):
-                yield from layer_writers(tap.module)
+                yield from embedding_writers(tap.module)
         for block in self.blocks:
             yield from block_writers(block, self.width, self._paths)
+
+    def readers(self) -> Iterator[Reader]:
+        for layer in range(len(self.blocks)):
+            yield from block_readers(self, layer, self._paths)
+        yield head_reader(self.head, module_at(self._core, self._paths.get("ln_final")), self.stream[-1])
+
+    def decoder(self) -> Decoder:
+        return CachedDecoder(self._core)
 
     def copy(self) -> Self:
         if any(vars(module).get("_disable_adapters") for module in self.modules()):

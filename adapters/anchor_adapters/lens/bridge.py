@@ -9,11 +9,13 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from anchor_adapters.base import Logits, Writer
+from anchor_adapters.base import Decoder, Logits, Reader, Writer
 from anchor_adapters.frame import Mask
 from anchor_adapters.hf.adapter import shares_no_keys
-from anchor_adapters.hf.paths import block_writers, layer_writers, module_at
+from anchor_adapters.hf.decoding import CachedDecoder
+from anchor_adapters.hf.paths import module_at
 from anchor_adapters.hf.watcher import TransformersWatcher
+from anchor_adapters.hf.weights import block_readers, block_writers, embedding_writers, head_reader
 from anchor_adapters.lens.adapter import LensAdapter
 from anchor_adapters.lens.plain_copy import plain_model, published_tokenizer
 from anchor_adapters.passes import Arguments, Method, named
@@ -74,11 +76,24 @@ class BridgeAdapter(LensAdapter):
     def writers(self) -> Iterator[Writer]:
         for name in EMBEDDINGS:
             if (embedding := module_at(self.model, name)) is not None:
-                yield from layer_writers(embedding)
+                yield from embedding_writers(embedding)
         for block in self.blocks:
             yield from block_writers(block, self.width)
             if (processed := getattr(module_at(block, "mlp"), "_processed_W_out", None)) is not None:
                 yield Writer(processed, 0)  # TransformerLens 3's compatibility mode runs from this copy
+
+    def readers(self) -> Iterator[Reader]:
+        for layer, block in enumerate(self.blocks):
+            yield from block_readers(self, layer)
+            for name in ("in", "gate"):  # as for the writers
+                mlp = module_at(block, "mlp")
+                if (processed := getattr(mlp, f"_processed_W_{name}", None)) is not None:
+                    bias = getattr(mlp, f"_processed_b_{name}")
+                    yield Reader(Point("resid_mid", layer), block.get_submodule("ln2"), processed, -1, bias)
+        yield head_reader(self.head, module_at(self.model, "ln_final"), self.stream[-1])
+
+    def decoder(self) -> Decoder:
+        return CachedDecoder(self.wrapped)
 
     def copy(self) -> Self:
         twin = type(self)(self.copied_model())

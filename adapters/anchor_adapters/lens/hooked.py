@@ -1,19 +1,24 @@
 """The adapter for TransformerLens 3's HookedTransformer."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from jaxtyping import Int
 from torch import Tensor, nn
+from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
 
-from anchor_adapters.base import Logits, Writer
+from anchor_adapters.base import Decoder, Logits, Reader, Writer
 from anchor_adapters.frame import Frame, Mask
-from anchor_adapters.hf.paths import module_at, normalizes_outputs, unknown_writers, unquantized
+from anchor_adapters.hf.paths import module_at
+from anchor_adapters.hf.weights import normalizes_outputs, unknown_readers, unknown_writers, unquantized
 from anchor_adapters.inputs import is_text
 from anchor_adapters.lens.adapter import LensAdapter
 from anchor_adapters.passes import Arguments, Generation, Method, Watcher
-from anchor_adapters.points import Point, Tap
+from anchor_adapters.points import STREAM, Point, Tap
+
+_READER = re.compile(r"(blocks\.(?P<layer>\d+)\.)?(?P<part>attn|mlp|unembed)\.(?P<name>_?W_(Q|K|V|in|gate|U))")
 
 
 class HookedTransformerAdapter(LensAdapter):
@@ -43,9 +48,39 @@ class HookedTransformerAdapter(LensAdapter):
             raise unknown_writers()
         for name, weight in self.model.named_parameters():
             if name.endswith(("W_E", "W_pos", "W_O", "b_O", "W_out", "b_out")):
-                yield unquantized(weight, -1)
+                yield Writer(unquantized(weight), -1, is_embedding=name.endswith(("W_E", "W_pos")))
             elif name.endswith("W_out.weight"):  # an expert's
-                yield unquantized(weight, 0)
+                yield Writer(unquantized(weight), 0)
+
+    def readers(self) -> Iterator[Reader]:
+        for name, weight in self.model.named_parameters():
+            if found := _READER.fullmatch(name):
+                owner = self.model.get_submodule(name.rpartition(".")[0])
+                bias = getattr(owner, found["name"].replace("W_", "b_"), None)
+                yield Reader(*self._read_by(found["part"], found["layer"]), unquantized(weight), -2, bias)
+
+    def decoder(self) -> Decoder:
+        past = None
+
+        def decode(tokens: Tensor, real: Tensor) -> Tensor:
+            nonlocal past
+            past = past or TransformerLensKeyValueCache.init_cache(self.lens.cfg, tokens.device, len(tokens))
+            seen = past.previous_attention_mask.shape[1]
+            return self.model(tokens[:, seen:], attention_mask=real[:, seen:].long(), past_kv_cache=past)[:, -1]
+
+        return decode
+
+    def _read_by(self, part: str, layer: str | None) -> tuple[Point, nn.Module]:
+        """The point and the norm that the unembedding reads, or a layer's attention or MLP."""
+        if layer is None:
+            point, norm = self.stream[-1], module_at(self.model, "ln_final")
+        else:
+            is_second = part == "mlp" and self.tap(Point("resid_mid", int(layer))) is not None
+            point = Point("resid_mid" if is_second else STREAM, int(layer))
+            norm = module_at(self.blocks[int(layer)], "ln2" if part == "mlp" else "ln1")
+        if norm is None:
+            raise unknown_readers()
+        return point, norm
 
     def copy(self) -> Self:
         return type(self)(self.copied_model())
