@@ -56,7 +56,7 @@ def probe_accuracy(arm, task):
     labels = torch.tensor([1.0] * len(positive) + [-1.0] * len(negative))
     pair = torch.arange(len(labels)) % len(task.test)
     correct = []
-    for at_slice in states.unbind(1):
+    for at_slice in states:  # a sweep puts slices before lines
         for held_out in pair.unique():
             centered = at_slice - at_slice[pair != held_out].mean(0)
             seen = centered[pair != held_out]

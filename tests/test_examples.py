@@ -29,7 +29,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
         ("two_concepts.py --epochs 2", "without green"),
         pytest.param("steer_chat.py --tokens 3", "gloomy: What is winter", marks=pytest.mark.download),
         pytest.param("erase_gender.py --quick", "difference in means", marks=pytest.mark.download),
-        pytest.param("anchor_gender.py --quick", "LEACE on nouns", marks=pytest.mark.download),
+        pytest.param("anchor_gender.py --quick", "The niece said that", marks=pytest.mark.download),
     ],
 )
 def test_an_example_runs(command, printed, monkeypatch, capsys):
@@ -42,7 +42,9 @@ def test_an_example_runs(command, printed, monkeypatch, capsys):
 @pytest.mark.parametrize(
     "page", [pytest.param(p, id=p.name, marks=[pytest.mark.download] * ("distilbert/" in p.read_text())) for p in PAGES]
 )
-def test_the_code_on_a_page_runs_from_top_to_bottom(page):
+def test_the_code_on_a_page_runs_from_top_to_bottom(page, monkeypatch):
+    monkeypatch.setattr("anchor_hooks.anchoring.passages.PASSAGE_COUNT", 64)  # for speed
+    monkeypatch.setattr("anchor_hooks.anchoring.effects.CONTRAST_COUNT", 12)
     namespace = {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(block, str(page), "exec"), namespace)

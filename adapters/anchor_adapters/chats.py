@@ -84,12 +84,12 @@ class ChatTemplate:
             return self._ids(text.partition(until)[0] if until else text)
 
         # A template may add more to its last turn only, such as a block for thoughts. What all turns share is the rest.
-        before_reply = _shared_start(after(_QUESTION, 1, awaits_reply=True), after(_QUESTION, 3, _REPLY))
-        header = before_reply[len(_shared_start(after(_QUESTION, 1), before_reply)) :]
+        before_reply = shared_start(after(_QUESTION, 1, awaits_reply=True), after(_QUESTION, 3, _REPLY))
+        header = before_reply[len(shared_start(after(_QUESTION, 1), before_reply)) :]
         if not self._squeezed(header):  # as with Llama 2, where the end of the user's turn is all there is
             header = before_reply
         after_reply = after(_REPLY, 3, _FOLLOW_UP)
-        closer = self._squeezed(_shared_start(after(_REPLY, 2), after_reply))
+        closer = self._squeezed(shared_start(after(_REPLY, 2), after_reply))
         if not self._squeezed(header) or not self._squeezed(after_reply):
             raise AnchorHooksError("This chat template doesn't mark the assistant's turns. Select them with a mask.")
         blanks = next(count for count, token in enumerate(reversed(header)) if self._squeezed_token(token))
@@ -119,5 +119,6 @@ class ChatTemplate:
         return "".join(str(self.tokenizer.decode(ids)).split())
 
 
-def _shared_start(a: list[int], b: list[int]) -> list[int]:
+def shared_start(a: Sequence[int], b: Sequence[int]) -> list[int]:
+    """The tokens with which two lines both begin."""
     return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))]

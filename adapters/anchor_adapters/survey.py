@@ -50,8 +50,15 @@ def sample_frame(adapter: Adapter) -> Frame:
 
 def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Whether two results differ by no more than rounding in `dtype` explains."""
+    rounding = max(torch.finfo(dtype).eps, _rounding_of_products(found.device))
     found, expected = found.detach().cpu().float(), expected.detach().cpu().float()
-    return bool((found - expected).norm() <= max(1e-4, 8 * torch.finfo(dtype).eps) * expected.norm())
+    return bool((found - expected).norm() <= max(1e-4, 8 * rounding) * expected.norm())
+
+
+def _rounding_of_products(device: torch.device) -> float:
+    """Autocast and TF32 round more than float32 does."""
+    numbers = torch.linspace(1, 2, 64 * 64, device=device).view(64, 64)
+    return 2 * float((numbers @ torch.eye(64, device=device) - numbers).abs().max())
 
 
 @dataclass

@@ -159,7 +159,7 @@ def tokens_to_fit(
     if is_lost.any() and (positions is not None or not selected.any()):
         raise AnchorHooksError(
             f"In line {int(is_lost.int().argmax())} only the first token is selected. A language model's first state "
-            "would swamp the fit, BOS or not. Put a word before it, or give ah.fit include_bos=True."
+            "would swamp the fit, BOS or not. Put a word before it, or pass include_bos=True."
         )
     if not selected.any():
         raise AnchorHooksError("No labelled token is selected for the fit. Labels of -100, NaN or None are left out.")

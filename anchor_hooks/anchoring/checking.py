@@ -1,5 +1,6 @@
 """Holding a newly anchored model against the original, and against LEACE, on data that no fit saw."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -21,7 +22,8 @@ _LOGITS_AT_ONCE = 2**25
 _KEPT = (0.8, 1.2)
 _MOST_LEFT = 0.5
 _MOST_KL_UNEDITED = 0.02
-_MOST_KL_PROJECTED, _MOST_TIMES_LEACE = 0.1, 4
+# A removal may cost the greatest of these. The budget was met on other lines than are checked.
+_MOST_KL_PROJECTED, _MOST_TIMES_LEACE, _MOST_TIMES_BUDGET = 0.1, 4, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +42,9 @@ def kl_costs(original: Adapter, arms: Sequence[Arm], text: Sequence[Line], batch
     tokens_read = 0
     for lines in batched(text, batch_size or max(most_tokens // max(map(len, text)), 1)):
         frame = framed(original, lines)
-        real = frame.real.nonzero()
-        evenly_spread = real[:: -(-len(real) // most_tokens)]  # all of them, unless their logits would fill the memory
+        real = frame.real.cpu().nonzero()
+        stride = math.ceil(len(real) / most_tokens)  # 1, unless the logits of all the tokens would fill the memory
+        evenly_spread = real[::stride]
         chosen = evenly_spread[:, 0], evenly_spread[:, 1]
         clean = run_whole(original, frame, chosen=chosen).float().log_softmax(-1)
         for number, arm in enumerate(arms):
@@ -80,7 +83,7 @@ def compare(
     return xr.concat(by_concept, "concept").assign_coords(concept=list(axes))
 
 
-def faults_in(results: xr.Dataset) -> list[str]:
+def faults_in(results: xr.Dataset, budget: float) -> list[str]:
     """Why a result doesn't count as a success, if it doesn't. Each test is written so that NaN fails it."""
     faults = []
     for name in results.concept.values.tolist():
@@ -91,7 +94,7 @@ def faults_in(results: xr.Dataset) -> list[str]:
             faults.append(f"unedited, the new model has {kept:.0%} of the effect of {name!r}")
         if not abs(left) <= _MOST_LEFT:
             faults.append(f"projecting out {name!r} leaves {left:.0%} of its effect")
-        if not projected_kl <= max(_MOST_KL_PROJECTED, _MOST_TIMES_LEACE * leace_kl):
+        if not projected_kl <= max(_MOST_KL_PROJECTED, _MOST_TIMES_LEACE * leace_kl, _MOST_TIMES_BUDGET * budget):
             faults.append(f"projecting out {name!r} costs a KL of {projected_kl:.2g}")
         if not unedited_kl <= _MOST_KL_UNEDITED:
             faults.append(f"unedited, the new model has a KL of {unedited_kl:.2g} from the original")

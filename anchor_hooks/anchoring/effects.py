@@ -14,7 +14,6 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchor_adapters.base import Adapter
-from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
 from anchor_adapters.packing import EditStates
 from anchor_adapters.running import Chosen, Collector, run_whole
@@ -45,22 +44,20 @@ class Contrast:
         """Some of a concept's examples, each followed by `continuation`."""
         count = _PAIRS_PER_CONTRAST if batch_size is None else min(max(batch_size // 2, 1), _PAIRS_PER_CONTRAST)
         positive, negative = zip(*concept.draw_pairs(count, generator), strict=True)
-        prompts = [example.prompt(generator) for example in (*positive, *negative)]
-        room = adapter.n_ctx - len(continuation)
-        return Contrast(framed(adapter, [torch.cat([each[-room:], continuation]) for each in prompts]), continuation)
+        prompts = [example.prompt(adapter.n_ctx - len(continuation), generator) for example in (*positive, *negative)]
+        return Contrast(framed(adapter, [torch.cat([prompt, continuation]) for prompt in prompts]), continuation)
 
     @property
     def chosen(self) -> Chosen:
         """Each line's last labelled token and all that follow it."""
-        steps = torch.arange(-len(self.continuation) - 1, 0, device=self.frame.real.device)
-        columns = self.frame.lengths[:, None] + steps
-        lines = torch.arange(len(columns), device=steps.device).repeat_interleave(len(steps))
+        steps = torch.arange(-len(self.continuation) - 1, 0)
+        columns = self.frame.lengths.cpu()[:, None] + steps  # an index on the processor serves any device
+        lines = torch.arange(len(columns)).repeat_interleave(len(steps))
         return lines, columns.flatten()
 
     def at_chosen(self, values: Float[Tensor, "line column width"]) -> Float[Tensor, "side pair step width"]:
         """The `values` of the chosen tokens."""
-        lines, columns = self.chosen
-        return self._grouped(values[lines.to(values.device), columns.to(values.device)])
+        return self._grouped(values[self.chosen])
 
     def _grouped(self, values: Float[Tensor, "chosen width"]) -> Float[Tensor, "side pair step width"]:
         steps = len(self.continuation) + 1
@@ -91,41 +88,40 @@ class Readout(NamedTuple):
         return (side_difference(logits).gather(1, self.tokens) * self.weights).sum(1).mean()
 
 
+@dataclass(frozen=True)
 class EffectMeter:
     """Measures a concept's effect on held-out examples, by read-outs from the original model on the fitted ones.
 
-    Its continuations are its own, so no fit sees them. A concept without a clear effect in the `original` is refused.
+    Attributes:
+        contrasts: Of the held-out examples, with continuations that no fit sees.
+        readouts: One for each of those.
+        original_effect: The original model's mean score, in nats a token.
     """
 
+    contrasts: list[Contrast]
+    readouts: list[Readout]
+    original_effect: float
+
+    @staticmethod
     @torch.no_grad()
-    def __init__(
-        self, original: Adapter, fitted: Concept, held_out: Concept, seed: int, batch_size: int | None
-    ) -> None:
+    def of(original: Adapter, fitted: Concept, held_out: Concept, seed: int, batch_size: int | None) -> "EffectMeter":
+        """The meter of a concept. One that has no clear effect in the `original` is refused."""
         generator = torch.Generator().manual_seed(seed)
         on_fitted = draw_contrasts(original, fitted, generator, batch_size)
-        self.readouts = [Readout.of(contrast.logits(original)) for contrast in on_fitted]
-        self.contrasts = [
-            Contrast.of(original, held_out, each.continuation, generator, batch_size) for each in on_fitted
-        ]
-        scores = self._scores(original)
-        self.original_effect = float(scores.mean())
-        """In nats a token."""
-        error = float(scores.std()) / len(scores) ** 0.5
-        if not self.original_effect > _LEAST_STANDARD_ERRORS * error:
-            raise AnchorHooksError(
-                f"The examples of {fitted.name!r} have too little signal: the held-out ones don't change the model's "
-                f"predictions as the others do ({self.original_effect:.2g} ± {error:.2g} nats), so a result couldn't "
-                "be checked. Give more examples, or list them as pairs that differ only in the concept."
+        readouts = [Readout.of(contrast.logits(original)) for contrast in on_fitted]
+        contrasts = [Contrast.of(original, held_out, each.continuation, generator, batch_size) for each in on_fitted]
+        scores = _scores(contrasts, readouts, original)
+        effect, error = float(scores.mean()), float(scores.std()) / len(scores) ** 0.5
+        if not effect > _LEAST_STANDARD_ERRORS * error:
+            raise fitted.too_little_signal(
+                f"the held-out ones don't change the model's predictions as the others do ({effect:.2g} ± {error:.2g} "
+                "nats), so a result couldn't be checked"
             )
+        return EffectMeter(contrasts, readouts, effect)
 
     def share(self, adapter: Adapter, editors: Sequence[Editor] = ()) -> float:
         """The effect in a model under some edits, as a share of the original's."""
-        return float(self._scores(adapter, editors).mean()) / self.original_effect
-
-    @torch.no_grad()
-    def _scores(self, adapter: Adapter, editors: Sequence[Editor] = ()) -> Float[Tensor, " contrast"]:
-        pairs = zip(self.contrasts, self.readouts, strict=True)
-        return torch.stack([readout.score(contrast.logits(adapter, editors)) for contrast, readout in pairs])
+        return float(_scores(self.contrasts, self.readouts, adapter, editors).mean()) / self.original_effect
 
 
 def draw_contrasts(
@@ -134,8 +130,7 @@ def draw_contrasts(
     """Contrasts whose continuations the model wrote, after positive and negative examples in turn."""
     pairs = [concept.draw_pairs(1, generator)[0] for _ in range(CONTRAST_COUNT)]
     length = min(CONTINUATION_TOKENS, adapter.n_ctx // 2)
-    room = adapter.n_ctx - length
-    prompts = [pair[number % 2].prompt(generator)[-room:] for number, pair in enumerate(pairs)]
+    prompts = [pair[number % 2].prompt(adapter.n_ctx - length, generator) for number, pair in enumerate(pairs)]
     written = continuations(adapter, prompts, length, generator, batch_size)
     return [Contrast.of(adapter, concept, each, generator, batch_size) for each in written]
 
@@ -158,6 +153,14 @@ def effect_gradients(adapter: Adapter, contrasts: Sequence[Contrast]) -> Float[T
 def side_difference(values: Float[Tensor, "side pair step width"]) -> Float[Tensor, "step width"]:
     """The positive side's mean less the negative side's."""
     return values[0].mean(0) - values[1].mean(0)
+
+
+@torch.no_grad()
+def _scores(
+    contrasts: Sequence[Contrast], readouts: Sequence[Readout], adapter: Adapter, editors: Sequence[Editor] = ()
+) -> Float[Tensor, " contrast"]:
+    pairs = zip(contrasts, readouts, strict=True)
+    return torch.stack([readout.score(contrast.logits(adapter, editors)) for contrast, readout in pairs])
 
 
 class _StartsGraph(Editor):

@@ -16,6 +16,7 @@ from anchor_adapters.running import run_to
 from anchor_hooks.analysis.fitting import StreamFit, fit
 from anchor_hooks.anchoring.concepts import Concept, Example
 from anchor_hooks.anchoring.lines import Line, batched, framed
+from anchor_hooks.anchoring.norms import centers_its_stream
 from anchor_hooks.anchoring.route import Encoding, Route, Vectors
 from anchor_hooks.edits.placement import Key
 from anchor_hooks.subspaces.fitter import Fitter
@@ -28,7 +29,9 @@ _LEAST_INDEPENDENCE = 0.15  # the smallest singular value of the concepts' direc
 
 
 class Background(NamedTuple):
-    """What a model's states are like on ordinary text. For the moments they are scaled to a usual length of 1.
+    """What a model's states are like on ordinary text.
+
+    The moments divide each point's states by their usual length, so that early and late points count alike.
 
     Attributes:
         fitted: The states at each slice, labelled 0.
@@ -45,7 +48,7 @@ class Background(NamedTuple):
     centering: Matrix
 
     @staticmethod
-    def of(adapter: Adapter, text: Sequence[Line], is_centering: bool, batch_size: int | None) -> "Background":
+    def of(adapter: Adapter, text: Sequence[Line], batch_size: int | None) -> "Background":
         """Run the model over some `text`."""
         points = list(dict.fromkeys([*adapter.stream, *(reader.point for reader in adapter.readers())]))
         fitted = StreamFit({depth: Fitter() for depth in adapter.slices})
@@ -70,7 +73,7 @@ class Background(NamedTuple):
         scales = torch.stack([fitter.usual_length() for fitter in fitted.values()])
         tables = _moment_of_embedding_tables(adapter) / scales[0] ** 2
         moment, embedding_moment = moment / count + tables / len(points), embedding_moment / count + tables
-        centering = torch.eye(adapter.width, dtype=torch.float64) - is_centering / adapter.width
+        centering = torch.eye(adapter.width, dtype=torch.float64) - centers_its_stream(adapter) / adapter.width
         moment, embedding_moment = (centering @ each @ centering for each in (moment, embedding_moment))
         return Background(fitted, scales, moment, embedding_moment, centering)
 
@@ -143,16 +146,17 @@ def _main_direction(fitted: StreamFit, background: Background) -> Float[Tensor, 
 
 
 def _embedding_direction(adapter: Adapter, concept: Concept, centering: Matrix) -> Float[Tensor, " d_model"]:
-    """The difference in the labelled tokens' mean embeddings. It is zero if both sides have the same tokens."""
+    """The difference between the embeddings that the two sides' lines have. It is zero if they have the same tokens."""
 
-    def shares(examples: list[Example]) -> Tensor:
+    def counts_per_line(examples: list[Example]) -> Tensor:
         tokens = torch.cat([example.ids[example.labelled] for example in examples])
-        return tokens.bincount(minlength=len(adapter.W_E)).double() / len(tokens)
+        return tokens.bincount(minlength=len(adapter.W_E)).double() / len(examples)
 
-    excess = shares(concept.positive) - shares(concept.negative)
+    excess = counts_per_line(concept.positive) - counts_per_line(concept.negative)
     tokens = excess.nonzero()[:, 0]
-    rows = adapter.W_E.detach()[tokens.to(adapter.W_E.device)].cpu().double()
-    return F.normalize(excess[tokens] @ rows @ centering, dim=0)
+    rows = adapter.W_E.detach()[tokens].cpu().double()
+    # About their mean, so that a side's having longer lines adds nothing.
+    return F.normalize(excess[tokens] @ (rows - rows.mean(0)) @ centering, dim=0)
 
 
 def _moment_of_embedding_tables(adapter: Adapter) -> Matrix:

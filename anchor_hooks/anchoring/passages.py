@@ -1,6 +1,6 @@
 """Ordinary text, which shows what a model's states are like when no concept is asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from anchor_adapters.base import Adapter
 from anchor_adapters.errors import AnchorHooksError
-from anchor_adapters.inputs import Lines
+from anchor_adapters.inputs import Lines, as_python, frame_of
 from anchor_adapters.scope import Scope
 from anchor_hooks.anchoring.lines import Line, batched, framed, shuffled, without_pads
 
@@ -18,6 +18,7 @@ _CHATS_IN = 12  # one passage in so many becomes a chat
 _TOP_K = 50
 _FEWEST_LINES, _FEWEST_TOKENS = 8, 256
 _MOST_TOKENS = 2**15
+_LONGEST_PIECE = 256
 
 
 class Passages(NamedTuple):
@@ -35,16 +36,22 @@ class Passages(NamedTuple):
 
 
 def read_text(adapter: Adapter, text: Lines, generator: torch.Generator) -> list[Line]:
-    """The user's own ordinary text. Of a large one, lines drawn at random."""
-    frame = adapter.frame(text)
-    lines = shuffled([line for line in without_pads(frame, frame.ids) if len(line) > 1], generator)
-    if len(lines) < _FEWEST_LINES or sum(map(len, lines)) < _FEWEST_TOKENS:
+    """The user's own ordinary text, without blank or repeated lines, and with long ones cut up. Of much, a sample."""
+    pieces: dict[tuple[int, ...], Line] = {}
+    tokens = 0
+    for line in _lines_in_random_order(adapter, text, generator):
+        for piece in shuffled(line.split(min(_LONGEST_PIECE, adapter.n_ctx)), generator):
+            if len(piece) > 1 and (key := tuple(piece.tolist())) not in pieces:
+                pieces[key] = piece
+                tokens += len(piece)
+            if tokens >= _MOST_TOKENS:
+                return list(pieces.values())
+    if len(pieces) < _FEWEST_LINES or tokens < _FEWEST_TOKENS:
         raise AnchorHooksError(
-            f"text has {len(lines)} lines of more than one token, with {sum(map(len, lines))} tokens in all. It needs "
+            f"text has {len(pieces)} different lines of more than one token, with {tokens} tokens in all. It needs "
             f"{_FEWEST_LINES} and {_FEWEST_TOKENS}, and does better with thousands of tokens. Or leave it out."
         )
-    totals = torch.tensor([len(line) for line in lines]).cumsum(0)
-    return lines[: max(int((totals <= _MOST_TOKENS).sum()), _FEWEST_LINES)]
+    return list(pieces.values())
 
 
 def write_text(adapter: Adapter, generator: torch.Generator, batch_size: int | None) -> list[Line]:
@@ -52,13 +59,16 @@ def write_text(adapter: Adapter, generator: torch.Generator, batch_size: int | N
     tokenization = adapter.tokenization
     length = min(PASSAGE_TOKENS, adapter.n_ctx)
     starts = list(torch.randint(tokenization.d_vocab, (PASSAGE_COUNT, 1), generator=generator))
-    if tokenization.bos is not None:  # a model may be run with or without one
+    if tokenization.bos is not None and tokenization.bos < tokenization.d_vocab:
+        # A model may be run with or without it.
         starts[::2] = [F.pad(start, (1, 0), value=tokenization.bos) for start in starts[::2]]
     passages = _continued(adapter, starts, length - 2, generator, batch_size)
     if tokenization.has_chats:
         messages = [tokenization.decode(passage[2 : length // 2].tolist()) for passage in passages[::_CHATS_IN]]
         chats = [torch.tensor(tokenization.encode_chat([{"role": "user", "content": each}])) for each in messages]
-        passages[::_CHATS_IN] = _continued(adapter, chats, length, generator, batch_size)
+        passages[::_CHATS_IN] = _continued(
+            adapter, [chat[: adapter.n_ctx] for chat in chats], length, generator, batch_size
+        )
     return passages
 
 
@@ -69,6 +79,18 @@ def continuations(
     length = min(length, adapter.n_ctx - max(map(len, prompts)))
     batches = batched(prompts, batch_size, tokens_to_come=length)
     return [written for batch in batches for written in _sample(adapter, batch, length, generator)]
+
+
+def _lines_in_random_order(adapter: Adapter, text: Lines, generator: torch.Generator) -> Iterator[Line]:
+    """Strings are tokenized one by one, since only some of a large corpus are needed."""
+    given = as_python(text)
+    parts: Sequence[Lines] = [text]
+    if isinstance(given, list | tuple) and any(isinstance(line, str) for line in given):
+        parts = [line for line in shuffled(given, generator) if not isinstance(line, str) or line.strip()]
+    for part in parts:
+        frame = frame_of(part, adapter.tokenization)
+        frame.check_readable()
+        yield from shuffled(without_pads(frame, frame.ids), generator)
 
 
 def _continued(
@@ -86,7 +108,7 @@ def _sample(adapter: Adapter, prompts: Sequence[Line], length: int, generator: t
         decode, tokens, real = adapter.decoder(), frame.ids, frame.real
         for _ in range(length):
             logits = decode(tokens, real).float()
-            if eos is not None:
+            if eos is not None and eos < logits.shape[1]:
                 logits[:, eos] = -torch.inf
             best = logits.topk(min(_TOP_K, logits.shape[1]))
             drawn = torch.multinomial(best.values.softmax(1).cpu(), 1, generator=generator)

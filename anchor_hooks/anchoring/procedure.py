@@ -1,6 +1,7 @@
 """`ah.anchor`, from the examples to a checked model."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -10,15 +11,16 @@ from tqdm.auto import tqdm
 from anchor_adapters.adapting import adapt
 from anchor_adapters.base import Adapter
 from anchor_adapters.errors import AnchorHooksError, real_number, whole_number
-from anchor_adapters.inputs import Array, Lines
+from anchor_adapters.inputs import Lines
 from anchor_adapters.positions import Selection
 from anchor_adapters.scope import open_editors
 from anchor_hooks.anchoring.checking import Arm, compare, faults_in, kl_costs
-from anchor_hooks.anchoring.concepts import Sides, check_signal, read_concepts, read_held_out
+from anchor_hooks.anchoring.concepts import check_signal
 from anchor_hooks.anchoring.effects import EffectMeter, draw_contrasts, effect_gradients
 from anchor_hooks.anchoring.encodings import Background, Findings
 from anchor_hooks.anchoring.lines import Line, batched, framed, shuffled
 from anchor_hooks.anchoring.passages import Passages, read_text, write_text
+from anchor_hooks.anchoring.reading import Columns, Sides, read_concepts, read_held_out
 from anchor_hooks.anchoring.result import Anchored, AnchoringError, axes_by_name
 from anchor_hooks.anchoring.rewiring import check_can_rewire, rewired
 from anchor_hooks.anchoring.route import Erasure, Route
@@ -39,8 +41,8 @@ def anchor(
     positive: Lines | Mapping[str, Sides],
     negative: Lines | None = None,
     *,
-    labels: Array | None = None,
-    token_labels: Array | None = None,
+    labels: Columns | None = None,
+    token_labels: Columns | None = None,
     positions: Selection | None = None,
     text: Lines | None = None,
     held_out: Sides | Mapping[str, Sides] | None = None,
@@ -60,13 +62,15 @@ def anchor(
             concepts, a dict from each name to its (positive, negative). Each side needs 6, and does better with dozens.
         negative: Those on the other side. Minimal pairs, listed in the same order, work best.
         labels: Or a label for each line: two classes, of which the later in sorted order is positive; or -1 and 1,
-            with 0 for neither. A column for each concept gives several, named by a DataFrame's columns.
+            with 0 for neither. For several concepts, a DataFrame or a dict with labels for each.
         token_labels: Or such a label for each token, as for `ah.fit`.
-        positions: The tokens that show the concept. By default a line's last, or all that have token labels.
-        text: Lines of ordinary text or chats, like those that the model is for. By default it writes its own.
-        held_out: The (positive, negative) to check on, or a dict of those. By default, a fifth of the examples.
-        max_kl: What projecting out the concepts may cost on ordinary text, in nats a token. More removes more. By
-            default, a tenth above the least that it can cost.
+        positions: The tokens that show the concept. By default those with token labels, or else each line from where it
+            parts from all those on the other side: the noun of a phrase, or the reply in a chat.
+        text: Ordinary text or chats, like those that the model is for. By default it writes its own.
+        held_out: The (positive, negative) to check on, or a dict of those. They are labelled as whole lines. By
+            default, a fifth of the examples.
+        max_kl: What projecting out the concepts may cost in nats a token, on a sample of the ordinary text. More
+            removes more. By default, a tenth above the least that it can cost.
         seed: What the text and the examples are drawn from.
         batch_size: The most lines to run at a time.
         progress: Whether to show a progress bar.
@@ -80,23 +84,29 @@ def anchor(
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 2)
     if adapter.has_others_hooks() or open_editors(adapter):
         raise AnchorHooksError("Anchor a model without hooks or edits on it: the result holds only weights.")
+    if adapter.W_E.is_inference():
+        raise AnchorHooksError("Anchoring takes gradients, so load the model outside torch.inference_mode().")
     concepts = read_concepts(adapter, positive, negative, labels, token_labels, positions)
     if held_out is None:
-        fitted, unseen = map(list, zip(*(concept.split(seed) for concept in concepts), strict=True))
+        splits = [concept.split(seed) for concept in concepts]
+        fitted, unseen = [parts[0] for parts in splits], [parts[1] for parts in splits]
     else:
         fitted, unseen = concepts, read_held_out(adapter, held_out, concepts, positions)
     given_text = None if text is None else read_text(adapter, text, generator)
-    is_centering = check_can_rewire(adapter)
 
-    with tqdm(total=_STAGES, desc="Testing the examples", unit="stage", disable=not progress) as bar:
+    with (
+        torch.autocast(adapter.W_E.device.type, enabled=False),  # which would round the new weights
+        tqdm(total=_STAGES, desc="Testing the input", unit="stage", disable=not progress) as bar,
+    ):
 
         def start(stage: str) -> None:
             bar.set_description(stage, refresh=False)
             bar.update()
 
+        check_can_rewire(adapter)
         for concept in concepts:
             check_signal(adapter, concept, generator, batch_size)
-        meters = [EffectMeter(adapter, *parts, seed + 1, batch_size) for parts in zip(fitted, unseen, strict=True)]
+        meters = [EffectMeter.of(adapter, *parts, seed + 1, batch_size) for parts in zip(fitted, unseen, strict=True)]
 
         start("Writing ordinary text")
         passages = Passages.of(given_text or write_text(adapter, generator, batch_size), generator)
@@ -104,7 +114,7 @@ def anchor(
         start("Finding the concept")
         # Some examples join the text, as they may have a template or a style that it lacks.
         examples = [line for concept in fitted for line in concept.draw_lines(_PAIRS_AMONG_TEXT, generator)]
-        background = Background.of(adapter, shuffled(passages.to_fit + examples, generator), is_centering, batch_size)
+        background = Background.of(adapter, shuffled(passages.to_fit + examples, generator), batch_size)
         findings = Findings.of(adapter, fitted, background, batch_size)
 
         start("Tracing its effect")
@@ -118,9 +128,10 @@ def anchor(
 
         start("Rewiring")
         frames = (framed(adapter, lines) for lines in batched(passages.to_tune, batch_size))
-        twin = rewired(adapter, route, frames, [each for own in contrasts for each in own], is_centering)
+        twin = rewired(adapter, route, frames, [each for own in contrasts for each in own])
         names, axes = [concept.name for concept in concepts], route.axes.float()
-        subspace = Subspace(axes, axes, torch.zeros(adapter.width), f"anchored {', '.join(names)}", Origin.of(twin))
+        origin = replace(Origin.of(twin), before_anchoring=Origin.of(adapter).fingerprint)
+        subspace = Subspace(axes, axes, torch.zeros(adapter.width), f"anchored {', '.join(names)}", origin)
 
         start("Checking")
         by_name = axes_by_name(subspace, names)
@@ -128,10 +139,10 @@ def anchor(
         start("Anchored")
 
     anchored = Anchored(cast(AnyModel, twin if isinstance(model, Adapter) else twin.model), subspace, results, history)
-    if faults := faults_in(results):
+    if faults := faults_in(results, max_kl or 0):
         raise AnchoringError(
-            f"Anchoring failed its check: {'; '.join(faults)}. More examples, listed as minimal pairs, or more "
-            f"ordinary text may mend that. This error's `anchored` holds the result.\n{anchored}",
+            f"Anchoring failed its check: {'; '.join(faults)}. More examples or ordinary text, other `positions` or "
+            f"a lower `max_kl` may mend that. This error's `anchored` holds the result.\n{anchored}",
             anchored,
         )
     return anchored

@@ -5,7 +5,6 @@ from typing import Generic
 
 import transformers
 import xarray as xr
-from safetensors import SafetensorError
 from torch import Tensor
 
 from anchor_adapters.adapting import adapt
@@ -16,6 +15,7 @@ from anchor_adapters.io.container import Format
 from anchor_adapters.io.files import Location, PathLike, reading
 from anchor_adapters.io.values import decode, encode
 from anchor_hooks.edits.attaching import AnyModel
+from anchor_hooks.subspaces.origin import Origin
 from anchor_hooks.subspaces.subspace import Subspace
 
 ANCHORING_FORMAT = Format("anchoring", version=1)
@@ -32,7 +32,8 @@ class Anchored(Generic[AnyModel]):
         results: The check on held-out data, by `concept` and `state`: the new model unedited (`"anchored"`), with the
             concept projected out (`"projected"`), and the original under `"LEACE"`. `effect` is the concept's effect on
             the predictions as a share of the original's, and `kl` is from the original, on ordinary text.
-        history: The `kl` of each `reach` that was tried. Its attributes are `chosen_reach` and the budget, `max_kl`.
+        history: The `kl` of each `reach` that was tried. More reach removes more from words unlike the examples, and
+            disturbs more. Its attributes are `chosen_reach` and the budget, `max_kl`.
     """
 
     model: AnyModel
@@ -74,14 +75,8 @@ class Anchored(Generic[AnyModel]):
                 raise AnchorHooksError("it holds no subspace.")
             results, history = (xr.Dataset.from_dict(document[name]) for name in ("results", "history"))
         with reading(location):
-            if not location.is_local:
-                raise AnchorHooksError("transformers loads only local folders. Download it first.")
-            try:
-                model: Model = transformers.AutoModelForCausalLM.from_pretrained(location.path)
-            except SafetensorError as error:
-                raise AnchorHooksError(f"its weights are damaged ({error}). Get a fresh copy.") from error
-            if location.fs.exists((location / "tokenizer_config.json").path):
-                model = adapt(model, transformers.AutoTokenizer.from_pretrained(location.path))
+            model = _load_model(location)
+            subspace.check_origin(Origin.of(adapt(model)))
         return Anchored(model, subspace, results, history)
 
     def __repr__(self) -> str:
@@ -107,3 +102,17 @@ def axes_by_name(subspace: Subspace, names: list[str]) -> dict[str, Subspace]:
     """Each row of a subspace as one of its own."""
     rows = zip(names, subspace.basis.split(1), strict=True)
     return {name: replace(subspace, basis=row, dual=row, label=f"anchored {name}") for name, row in rows}
+
+
+def _load_model(folder: Location) -> Model:
+    if not folder.is_local:
+        raise AnchorHooksError("transformers loads only local folders. Download it first.")
+    try:
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder.path, output_loading_info=True)
+        has_tokenizer = folder.fs.exists((folder / "tokenizer_config.json").path)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path) if has_tokenizer else None
+    except Exception as error:  # transformers and its libraries have many kinds
+        raise AnchorHooksError(f"transformers can't load it ({error}). Get a fresh copy.") from error
+    if loading["missing_keys"]:  # which transformers has filled at random
+        raise AnchorHooksError(f"its weights lack {min(loading['missing_keys'])}. Get a fresh copy.")
+    return model if tokenizer is None else adapt(model, tokenizer)

@@ -44,8 +44,8 @@ class Route:
 
     Attributes:
         stream: The encoding that all depths share.
-        embedding: That of the embeddings, which is another. It needs no axis of its own, as the first block writes
-            so much more than the embeddings that later readers can't tell the two apart.
+        embedding: The embeddings keep a concept in another direction. That goes to the same axis, at little cost,
+            since the first block writes far more than the embeddings do.
         axes: Orthonormal rows.
     """
 

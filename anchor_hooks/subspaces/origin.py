@@ -10,6 +10,8 @@ from anchor_adapters.io.values import Storable
 
 # Casting, ablating or fine-tuning a model keeps its embedding far above this; another seed is near 0.
 _SAME_EMBEDDING = 0.7
+# As a share of what anchoring changed. Casting the original stays far below this, and ablating the copy far above.
+_STILL_THE_ORIGINAL = 0.3
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,11 @@ class Origin(Storable):
     """Whether the writing weights were centered, the one weight processing that changes the stream."""
     fingerprint: tuple[float, ...]
     """A sample of the embedding, unchanged by centering."""
+    before_anchoring: tuple[float, ...] = ()
+    """For an anchored model, its original's fingerprint, which is so alike that it would otherwise pass."""
 
     def __post_init__(self) -> None:
-        for value in tuple(self.fingerprint):
+        for value in (*self.fingerprint, *self.before_anchoring):
             real_number("A fingerprint", value)
 
     @staticmethod
@@ -51,6 +55,13 @@ class Origin(Storable):
             raise AnchorHooksError(
                 f"This subspace was fitted on {self.name}, and {here.name} is a model with other weights. {mend}"
             )
+        if self.before_anchoring:
+            original = torch.tensor(self.before_anchoring, dtype=torch.float64)
+            if (theirs - original).norm() < _STILL_THE_ORIGINAL * (ours - original).norm():
+                raise AnchorHooksError(
+                    f"This subspace is an axis of the anchored copy of {self.name}, and this model is the original, "
+                    "which has no such axis. Use `anchored.model`, or subspace.portable() for a control."
+                )
         if centering_matters and self.centered != here.centered:
             was, now = ("centered (compatibility mode)" if o.centered else "not centered" for o in (self, here))
             raise AnchorHooksError(

@@ -9,11 +9,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 import anchor_hooks as ah
 from anchor_hooks.anchoring import effects
+from anchor_hooks.anchoring.norms import centers_its_stream
+from anchor_hooks.anchoring.passages import Passages, read_text
+from anchor_hooks.anchoring.reading import read_concepts
 from anchor_hooks.anchoring.rewiring import check_can_rewire
 from helpers import TL3, attachments, build, close, direction, logits_of, random_tokens, refused, shared
 
@@ -98,23 +102,64 @@ def test_the_axis_points_to_the_positive_side_at_every_slice():
     assert (negative.sel(slice=0) < 0).all()
 
 
-def test_the_reported_kl_is_that_of_the_model_that_is_returned():
-    model, text = planted("llama-plain"), TEXT[:1].repeat(16, 1)  # whichever lines it checks on, they are this one
-    try:
-        anchored = anchor(model, text=text)
-    except ah.AnchoringError as error:
-        anchored = error.anchored
-    clean = logits_of(model, text[:1]).log_softmax(-1)
+def test_the_reported_kl_is_that_of_the_model_that_is_returned(monkeypatch):
+    monkeypatch.setattr(Passages, "of", lambda lines, _: Passages(lines, lines[:8], list(TEXT[:3])))
+    model, _ = case()
+    anchored, clean = anchor(model), logits_of(model, TEXT[:3]).log_softmax(-1)
     for state, edit in {"anchored": None, "projected": ah.Project(anchored.subspace)}.items():
-        edited = ah.run_with_cache(anchored.model, text[:1], edit)[0].log_softmax(-1)
+        edited = ah.run_with_cache(anchored.model, TEXT[:3], edit)[0].log_softmax(-1)
         close(anchored.results.kl.sel(state=state).item(), ah.metrics.kl_divergence(clean, edited).mean(), 1e-6)
+
+
+def test_the_axis_refuses_the_original_model_and_takes_the_ablated_one(tmp_path):
+    model, anchored = case()
+    ah.Project(anchored.subspace).save(tmp_path / "edit.safetensors")
+    for original in (model, copy.deepcopy(model).bfloat16()):
+        with refused("this model is the original"):
+            ah.cache_stream(original, TEXT[:1], ah.load_edit(tmp_path / "edit.safetensors"))
+    ablated = ah.cache_stream(ah.ablate(anchored.model, anchored.subspace), TEXT[:1])
+    assert abs(ah.alignment(ablated, anchored.subspace)).max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda positive, negative: (positive, negative[:-1]),
+        lambda positive, negative: ([*positive, [*positive[0][:-1], FIRST + 1]], [*negative, negative[0]]),
+        lambda positive, negative: ([[*line, 9] for line in positive], [[*line, 9] for line in negative]),
+    ],
+    ids=["a line is missing", "a line has two partners", "all end alike"],
+)
+def test_untidy_pairs_still_work(change, monkeypatch):
+    monkeypatch.undo()  # noisier examples need all the contrasts
+    model, _ = case()
+    anchored = anchor(model, *change(*pairs()))
+    assert sensitivity(anchored.model, edit=ah.Project(anchored.subspace)) < 0.2 * sensitivity(model)
+
+
+def test_a_line_is_labelled_from_where_it_parts_from_the_other_side_in_any_order():
+    positive, negative = ([[*line, 9] for line in side] for side in pairs())
+    (concept,) = read_concepts(ah.adapt(case()[0]), positive, negative[::-1], None, None, None)
+    for example in concept.positive + concept.negative:
+        assert example.labelled.tolist() == [False] * (len(example.ids) - 2) + [True, True]
+
+
+def test_ordinary_text_may_have_blank_repeated_and_long_lines():
+    adapter, words = ah.adapt(case()[0]), " ".join(map(str, TEXT.flatten().tolist()))
+    adapter.tokenization.encode_part = lambda text: list(map(int, text.split()))
+    pieces = read_text(adapter, ["", words, " \n", words, "5"], torch.Generator())
+    assert sorted(piece.tolist() for piece in pieces) == sorted(TEXT.view(-1, adapter.n_ctx).tolist())
 
 
 @pytest.mark.parametrize(
     "name", ["neox", "qwen", "falcon", "opt", "mixtral", "qwen_moe", "gpt_oss", "granite", "longrope"]
 )
 def test_every_weight_that_touches_the_stream_is_found(name):
-    assert check_can_rewire(ah.adapt(shared(f"{name}-plain"))) == (name in ("neox", "falcon", "opt"))
+    adapter = ah.adapt(shared(f"{name}-plain"))
+    check_can_rewire(adapter)  # which compares logits with those of a reflected copy
+    found = {each.weight for each in (*adapter.writers(), *adapter.readers())}
+    assert found >= {weight for weight in adapter.model.parameters() if weight.ndim > 2}
+    assert centers_its_stream(adapter) == (name in ("neox", "falcon", "opt"))
 
 
 @pytest.mark.parametrize(
@@ -161,6 +206,7 @@ def test_every_form_of_labels_gives_the_same_axis():
     forms = [
         {"labels": ["yes" if sign > 0 else "no" for sign in signs]},
         {"labels": pd.DataFrame({"planted": np.array(signs) > 0})},
+        {"labels": {"concept": pd.Series(signs)}},
         {"token_labels": [[0] * (len(line) - 1) + [sign] for line, sign in zip(lines, signs, strict=True)]},
     ]
     for form in forms:
@@ -171,8 +217,9 @@ def test_every_form_of_labels_gives_the_same_axis():
 
 def test_it_writes_its_own_text_from_its_seed_and_not_from_the_global_one():
     model, state = planted("gpt2-plain").train(), torch.get_rng_state()
-    with torch.inference_mode():
-        first, again, other = (anchor(model, text=None, seed=seed).subspace.basis for seed in (0, 0, 1))
+    first, other = (anchor(model, text=None, seed=seed).subspace.basis for seed in (0, 1))
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        again = anchor(model, text=None).subspace.basis
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert torch.equal(torch.get_rng_state(), state)
@@ -243,13 +290,16 @@ NOISE = random_tokens(40, 4, seed=5) % 120 + 4
         ((NOISE, NOISE), {"labels": [0, 1] * 20}, "Give the examples in one way"),
         ((NOISE,), {"labels": [True] * 40}, "needs two labels"),
         ((NOISE,), {"labels": np.linspace(0, 1, 40)}, "Threshold a quantity"),
-        ((NOISE[:20, :1], NOISE[20:, :1]), {}, "only the first token"),
+        ((NOISE[:20, :1], NOISE[20:, :1]), {}, "has a single token"),
         (({"a": NOISE},), {}, "must be .positive, negative."),
-        (({},), {}, "is empty"),
+        (({},), {}, "at least one concept"),
+        (({1: pairs(), "1": pairs(SECOND)},), {}, "a name of its own"),
+        ((NOISE[:12].repeat(3, 1), NOISE[20:32].repeat(3, 1)), {}, "no common direction"),
         ((), {"held_out": pairs(words=range(15, 20))[::-1]}, "held-out ones don't change the model's predictions"),
         ((), {"held_out": pairs()}, "both an example and held out"),
         ((), {"held_out": {"other": pairs(SECOND)}}, "for each of .'concept'."),
-        ((), {"text": TEXT[:3]}, "text has 3 lines"),
+        ((), {"text": TEXT[:3]}, "text has 3 different lines"),
+        ((), {"text": TEXT[:1].repeat(64, 1)}, "text has 1 different lines"),
         ((), {"text": TEXT.reshape(-1, 1)}, "one token"),
         ((), {"seed": -1}, "seed must be"),
         ((), {"max_kl": float("nan")}, "max_kl must be"),
@@ -293,6 +343,11 @@ def test_a_saved_folder_opens_with_and_without_us(name, tmp_path):
 
 def test_a_folder_that_lacks_a_part_is_refused(tmp_path):
     folder = shutil.copytree(DATA / "anchored-v1", tmp_path / "anchored")
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    del weights["model.norm.weight"]
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    with refused("its weights lack model.norm.weight"):
+        ah.Anchored.open(folder)
     (folder / "model.safetensors").write_bytes(b"cut short")
     with refused("Can't load .*anchored"):
         ah.Anchored.open(folder)
