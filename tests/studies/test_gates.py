@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+import scipy.stats
 import xarray as xr
 
 from anchor_hooks.colors.studies import decodability, gates
 from anchor_hooks.colors.studies.published import CONDITIONS
-from anchor_hooks.colors.studies.statistics import noise_floor, seed_agreement
+from anchor_hooks.colors.studies.statistics import noise_floor, ratio_interval, seed_agreement
+from anchor_hooks.colors.studies.suppression.fairness import Pick
 
 
 @pytest.mark.parametrize(
@@ -110,3 +112,21 @@ def test_the_noise_floor_pools_sample_variances():
 def test_seeds_agree_when_five_of_nine_do(alike, share):
     answers = np.maximum(np.arange(9), alike - 1)[:, None].repeat(5832, axis=1)
     assert seed_agreement(xr.DataArray(answers, dims=("seed", "line"))) == share
+
+
+def test_a_ratios_interval_ends_where_a_t_test_rejects_it_and_is_unresolved_over_noise():
+    top, bottom = (xr.DataArray(each, dims="seed") for each in ([0.9, 0.8, 0.7, 0.85], [0.2, 0.25, 0.15, 0.22]))
+    low, high = ratio_interval(top, bottom)
+    assert low < top.mean() / bottom.mean() < high
+    for end in (low, high):
+        assert scipy.stats.ttest_1samp((top - end * bottom).values, 0).pvalue == pytest.approx(0.05)
+    assert ratio_interval(top, bottom - 0.19) is None
+    assert ratio_interval(top[:1], bottom[:1]) is None
+
+
+def test_a_tuned_edit_is_chosen_on_one_half_and_scored_on_the_other():
+    coords = {"seed": [0], "candidate": ["lucky", "sound"], "half": ["choosing", "scoring"]}
+    accuracy = xr.DataArray(np.ones((1, 2, 2, 3)), coords | {"band": ["red", "nonred", "between"]})
+    accuracy[0, :, :, 0] = [[0.0, 0.9], [0.1, 0.1]]
+    pick = Pick.among(accuracy, xr.ones_like(accuracy.isel(candidate=0, drop=True)))
+    assert (pick.edit.item(), pick.errors.item()) == ("lucky", 0.9)

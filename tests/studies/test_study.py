@@ -61,6 +61,11 @@ def test_the_command_gives_a_whole_self_contained_report(tmp_path):
     close(depth.sel(span="from", slice=0), damage.sel(edit="primary"))
     close(scores.site_damage.sel(group="red", slice=4, position=3), damage.sel(edit="last"))
 
+    by_seed = [float(row["H1"].split()[0]) for row in results["tables"]["gates_by_seed"]]
+    close(by_seed, is_right[:, lines.red].mean(1), 6e-4)
+    tuned = results["tables"]["tuned_post_hoc"][0]
+    assert f"the un-anchored runs' are {tuned['errors']['mean']:.3f}" in page.text.partition("Discussion")[2]
+
     images, names = [attributes for tag, attributes in page.tags if tag == "img"], [tag for tag, _ in page.tags]
     assert all(each["alt"] and each["src"].startswith("data:image/png") for each in images)
     assert names.count("figure") == names.count("figcaption") > 0

@@ -278,4 +278,19 @@ def _late_slices(r2: dict[str, xr.DataArray]) -> Section:
         for name, each in own.items()
     ]
     caption = "R² for op2 at its own position, as a mean over channels. The authors added this after seeing their data."
-    return Section("E4: Late-slice decodability", [Table("late_decodability", caption, rows)])
+    items: list[Item] = [Table("late_decodability", caption, rows)]
+    if CONTROL in own:
+        control = own[CONTROL].isel(slice=-1)
+        changes = [_change(name, each.isel(slice=-1), control) for name, each in own.items() if name != CONTROL]
+        items.append(
+            f"At the last slice the control reads {number(float(control.mean()), 2)} here, and "
+            f"{LATE_OP2_R2[CONTROL]} in the published runs. {' '.join(changes)}"
+        )
+    return Section("E4: Late-slice decodability", items)
+
+
+def _change(name: str, values: xr.DataArray, control: xr.DataArray) -> str:
+    change, floor = float(values.mean() - control.mean()), noise_floor(values, control)
+    published = float(LATE_OP2_R2[name]) - float(LATE_OP2_R2[CONTROL])
+    reading = "beyond the noise between seeds" if abs(change) > floor else "not resolved"
+    return f"{name} differs from it by {number(change, 2)} (published: {number(published, 2)}), which is {reading}."

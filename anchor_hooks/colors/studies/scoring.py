@@ -34,6 +34,18 @@ def by_group(values: xr.DataArray) -> xr.DataArray:
     return mean_over(values, "group", GROUPS)
 
 
+def by_half(values: xr.DataArray) -> xr.DataArray:
+    """Means over the red, non-red and other lines, in the half that chooses an edit and in the half that scores it."""
+    # Both orders of a pair of colors fall in the same half.
+    coins = np.random.default_rng(0).random((len(ah.colors.NAMES),) * 2) < 0.5
+    chooses = coins[np.minimum(LINES.op1, LINES.op2), np.maximum(LINES.op1, LINES.op2)]
+    bands = {"red": LINES.red, "nonred": LINES.nonred, "between": ~LINES.red & ~LINES.nonred}
+    halves = [
+        mean_over(values, "band", {name: lines & half for name, lines in bands.items()}) for half in (chooses, ~chooses)
+    ]
+    return xr.concat(halves, "half").assign_coords(half=["choosing", "scoring"])
+
+
 def mean_over(values: xr.DataArray, dim: str, subsets: Mapping[str, np.ndarray]) -> xr.DataArray:
     """The mean over each of several sets of lines, given as masks."""
     masks = np.stack(list(subsets.values()))
@@ -58,8 +70,16 @@ class Scorer:
 
     def fitted_tiers(self) -> dict[str, ah.Edit]:
         """Projections of the directions fitted to this model's clean states, by name."""
-        stream = [self.clean["resid_pre", 0], *(self.clean["resid_post", layer] for layer in self.slices[:-1])]
-        return arms.fitted_tiers(self.red, stream, LINES)
+        return arms.fitted_tiers(self.red, self._stream, LINES)
+
+    def fair_baselines(self) -> xr.Dataset:
+        """The accuracy of edits to choose among, on each half of the lines, and the damage of random directions."""
+        candidates = arms.tuning_candidates(self._stream, LINES)
+        tried = ah.sweep(self.model, LINES.tokens, candidates, {"accuracy": ah.metrics.accuracy(LINES.answer_tokens)})
+        grid = arms.random_grid(self.model.cfg.d_model, self.slices)
+        random = ah.sweep(self.model, LINES.tokens, grid, {"damage": ah.metrics.damage(LINES.answer_tokens)})
+        accuracy = by_half(tried.accuracy).rename(edit="candidate")
+        return xr.Dataset({"candidate_accuracy": accuracy, "random_damage": by_group(random.damage)})
 
     def interventions(self, edits: Mapping[str, arms.Arm]) -> xr.Dataset:
         """Score the clean pass and each arm, line by line, and enforce the edits' contract."""
@@ -102,6 +122,10 @@ class Scorer:
             for key, colors in (("op1", LINES.op1), ("op2", LINES.op2))
         }
         return xr.Dataset({"r2": probed.r2, **keyed})
+
+    @property
+    def _stream(self) -> list[torch.Tensor]:
+        return [self.clean["resid_pre", 0], *(self.clean["resid_post", layer] for layer in self.slices[:-1])]
 
     def _check_contract(self, scores: xr.Dataset, has_ablation: bool) -> None:
         errors = {

@@ -1,6 +1,7 @@
 """From line-by-line scores to the suppression study's statistics."""
 
 import numpy as np
+import scipy.stats
 import xarray as xr
 
 import anchor_hooks as ah
@@ -42,6 +43,20 @@ def seed_variance(values: xr.DataArray) -> xr.DataArray:
 def noise_floor(a: xr.DataArray, b: xr.DataArray) -> float:
     """Twice the pooled between-seed standard deviation, with variances averaged over any other dimension."""
     return float(2 * np.sqrt((seed_variance(a).mean() + seed_variance(b).mean()) / 2))
+
+
+def ratio_interval(top: xr.DataArray, bottom: xr.DataArray) -> tuple[float, float] | None:
+    """Fieller's 95% interval for a ratio of two seed means. None if the seeds can't tell the bottom from 0."""
+    count = top.sizes["seed"]
+    if count < 2:
+        return None
+    means = np.array([top.mean(), bottom.mean()])
+    # The ratios r for which `top - r * bottom` could have a mean of 0 are those between a quadratic's roots.
+    terms = np.outer(means, means) - scipy.stats.t.ppf(0.975, count - 1) ** 2 * np.cov(top, bottom) / count
+    if terms[1, 1] <= 0:
+        return None
+    low, high = sorted(np.roots([terms[1, 1], -2 * terms[0, 1], terms[0, 0]]).real)
+    return float(low), float(high)
 
 
 def plain(values: Array | None) -> object:

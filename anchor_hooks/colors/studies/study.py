@@ -81,7 +81,8 @@ def _measure(checkpoint: Checkpoint, condition: str, studies: Sequence[str]) -> 
     if "suppression" in studies and condition == ANCHORED:
         parts["suppression"] = run.interventions(arms.anchored_arms(run.red)).assign(run.depth_and_site_maps())
     if "suppression" in studies and condition == CONTROL:
-        parts["suppression"] = run.interventions({"primary": ah.Project(run.red)} | run.fitted_tiers())
+        scores = run.interventions({"primary": ah.Project(run.red)} | run.fitted_tiers())
+        parts["suppression"] = scores.assign(run.fair_baselines())
     if "probes" in studies:
         parts["probes"] = run.probes()
     parts = {name: part.assign(color_alignment=placement.alignment) for name, part in parts.items()}

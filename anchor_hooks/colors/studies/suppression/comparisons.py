@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 
 from anchor_hooks.colors.studies.arms import ARMS, FITS, SITES
-from anchor_hooks.colors.studies.page import Figure, Item, Row, Section, Table, named
+from anchor_hooks.colors.studies.page import Figure, Item, Row, Section, Spread, Table, named
 from anchor_hooks.colors.studies.statistics import noise_floor, seed_variance
 from anchor_hooks.colors.studies.suppression.panels import curve_panel
 from anchor_hooks.colors.studies.suppression.results import TWO_GROUPS, Results
@@ -17,7 +17,7 @@ def post_hoc(results: Results | None, control: Results | None) -> list[Section]:
         return [Section(title, ["These need un-anchored (lam0) runs, and there are none."])]
 
     def row(each: Results, arm: str) -> Row:
-        return each.outcome_row(arm) | {"red per non-red damage": each.damage_ratio(arm)}
+        return each.outcome_row(arm) | each.damage_ratio(arm)
 
     first_tier = [(control, arm) for arm in ("primary", *(f"{fit}@op1-fit" for fit in FITS))]
     first_tier = [(results, "primary"), *first_tier] if results else first_tier
@@ -37,7 +37,8 @@ def post_hoc(results: Results | None, control: Results | None) -> list[Section]:
     items: list[Item] = [
         "How selective is a direction that was searched for in an un-anchored model, beside one that was placed? The "
         "preregistered tier fits one direction per slice on the 216 op1 states, and applies all of them at every "
-        "position. A ratio is undefined where non-red damage is not positive.",
+        "position. A ratio's interval is Fieller's, over seeds. It is unresolved where the seeds can't tell the "
+        "non-red damage from 0, and the ratio then says nothing.",
         Table("post_hoc_op1_fit", "The op1-fit tier, beside the axis.", [row(*each) for each in first_tier]),
         Table("post_hoc_op1_fit_by_dose", "The same by dose.", [each.dose_row(arm) for each, arm in first_tier]),
         "A fit can misbehave on states unlike those it saw, so the matched-site tier fits at one slice and site (the "
@@ -46,7 +47,29 @@ def post_hoc(results: Results | None, control: Results | None) -> list[Section]:
         Table("post_hoc_matched", "The matched-site tier in full.", [row(control, arm) for arm in matched], True),
         Table("post_hoc_matched_by_dose", "The matched-site tier by dose.", list(map(control.dose_row, matched)), True),
     ]
+    if "random_damage" in control.summary:  # which studies from before release 0.3 lack
+        items += _random_floor(damage, control.summary.random_damage)
     return [Section(title, items)]
+
+
+def _random_floor(damage: xr.DataArray, random: xr.DataArray) -> list[Item]:
+    floor = random.sel(group="red").max(["draw", "seed"])
+    red = damage.sel(group="red")
+    rows: list[Row] = []
+    for site in SITES:
+        for index in red["slice"].values:
+            here, most = red.sel(site=site, slice=index), float(floor.sel(site=site, slice=index))
+            above = [str(fit) for fit in here.fit.values if here.sel(fit=fit).min() > most]
+            rows.append(
+                {"site": site, "slice": int(index), "random, at most": most}
+                | {str(fit): Spread.of(here.sel(fit=fit)) for fit in here.fit.values}
+                | {"above it in every seed": ", ".join(above) or "none"}
+            )
+    return [
+        f"Removing any direction does some damage. The floor is the most that one of {random.sizes['draw']} random "
+        "directions did to red lines at the same site, in any seed.",
+        Table("post_hoc_random_floor", "Red damage in the matched-site tier, beside random directions.", rows),
+    ]
 
 
 def noise_floors(results: Results, control: Results | None) -> Section:

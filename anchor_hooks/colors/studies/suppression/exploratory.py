@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 
 import anchor_hooks as ah
 from anchor_hooks.colors.studies.arms import STRENGTHS
@@ -41,7 +42,17 @@ def _strength(results: Results) -> Section:
 
 def _place(results: Results) -> Section:
     caption = "What the gates would say of each arm. Only the primary intervention is scored."
-    return Section("E2: Where the edit acts", [Table("where", caption, _gate_rows(results, ["embedding", "last"], 3))])
+    deficits = {arm: number(float(results.deficit(arm).mean())) for arm in ("embedding", "primary", "operands")}
+    items: list[Item] = [
+        Table("where", caption, _gate_rows(results, ["embedding", "last"], 3)),
+        "No block follows the last arm, so it acts on the readout alone. Its red accuracy of "
+        f"{number(results.mean('accuracy', 'last', 'red'))} shows how much the unembedding reads the axis, and says "
+        "nothing of whether the blocks use it.",
+        "A smaller edit need not be a safer one. The embedding arm's non-red deficit is "
+        f"{deficits['embedding']}, against {deficits['primary']} when every slice is edited, and "
+        f"{deficits['operands']} when + and = are spared.",
+    ]
+    return Section("E2: Where the edit acts", items)
 
 
 def _against_alignment(results: Results) -> Section:
@@ -56,7 +67,7 @@ def _against_alignment(results: Results) -> Section:
             Panel(
                 f"Slice {index}",
                 f"Damage against alignment. Their correlation is {number(float(xr.corr(x.sel(slice=index), y)), 2)}.",
-                partial(ah.plot.damage_cloud, y, x.sel(slice=index), colors=rgb),
+                partial(_cloud_with_square_law, y, x.sel(slice=index), rgb),
             )
             for index in x["slice"].values
         ]
@@ -71,6 +82,12 @@ def _against_alignment(results: Results) -> Section:
         for color in np.argsort(-by_color.values)[:12]
     ]
     items: list[Item] = [
+        "In the authors' earlier work, error grew as the squared cosine. The dashed curves are the multiples of the "
+        "squared alignment that fit best. Over lines, their R² by slice is "
+        + ", ".join(
+            number(_square_law(damage, alignment.sel(slice=index))[1], 2) for index in alignment["slice"].values
+        )
+        + ".",
         Figure(
             "Each line, in the color of its redder operand. Seed means.",
             panels(damage, alignment, ah.colors.RGB[LINES.red_operand]),
@@ -82,6 +99,20 @@ def _against_alignment(results: Results) -> Section:
         Table("most_damaged_colors", "The twelve most damaged colors.", rows),
     ]
     return Section("E3: Damage against alignment", items)
+
+
+def _square_law(damage: xr.DataArray, alignment: xr.DataArray) -> tuple[float, float]:
+    """The k for which k · alignment² is nearest to the damage, and the share of its variance that this explains."""
+    y, squared = damage.values, alignment.values**2
+    k = y @ squared / (squared @ squared)
+    return float(k), float(1 - np.mean((y - k * squared) ** 2) / y.var())
+
+
+def _cloud_with_square_law(damage: xr.DataArray, alignment: xr.DataArray, rgb: np.ndarray, ax: Axes) -> Axes:
+    ah.plot.damage_cloud(damage, alignment, ax, colors=rgb)
+    x = np.linspace(float(alignment.min()), float(alignment.max()))
+    ax.plot(x, _square_law(damage, alignment)[0] * x**2, color="black", linestyle="--", linewidth=1)
+    return ax
 
 
 def _lobe(results: Results) -> Section:

@@ -8,10 +8,22 @@ import xarray as xr
 import anchor_hooks as ah
 from anchor_hooks.colors.studies import gates
 from anchor_hooks.colors.studies.arms import ARMS
-from anchor_hooks.colors.studies.page import Cell, Chapter, Figure, Item, Panel, Section, Spread, Table, named, number
+from anchor_hooks.colors.studies.page import (
+    Cell,
+    Chapter,
+    Figure,
+    Item,
+    Panel,
+    Row,
+    Section,
+    Spread,
+    Table,
+    named,
+    number,
+)
 from anchor_hooks.colors.studies.published import ANCHORED
 from anchor_hooks.colors.studies.scoring import LINES
-from anchor_hooks.colors.studies.suppression import answers, comparisons, exploratory
+from anchor_hooks.colors.studies.suppression import answers, comparisons, discussion, exploratory, fairness
 from anchor_hooks.colors.studies.suppression.panels import map_panel
 from anchor_hooks.colors.studies.suppression.results import TWO_GROUPS, Results
 
@@ -27,7 +39,7 @@ def chapter(anchored: xr.Dataset | None, control: xr.Dataset | None) -> Chapter:
     calibration = None if control is None else Results(control, "un-anchored")
     if anchored is None:
         missing = dict.fromkeys(gates.HYPOTHESES["suppression"], gates.unscored(f"There are no {ANCHORED} runs."))
-        return Chapter(title, missing, comparisons.post_hoc(None, calibration))
+        return Chapter(title, missing, [*comparisons.post_hoc(None, calibration), *fairness.section(None, calibration)])
     results = Results(anchored, "anchored")
     arms = [(results, arm) for arm in ARMS] + ([(calibration, "primary")] if calibration else [])
     sections = [
@@ -36,19 +48,29 @@ def chapter(anchored: xr.Dataset | None, control: xr.Dataset | None) -> Chapter:
         _grading(results, arms),
         _bound(results),
         _permanence(results),
+        _each_seed(results),
         answers.undesigned_response(results),
         *comparisons.post_hoc(results, calibration),
+        *fairness.section(results, calibration),
         comparisons.noise_floors(results, calibration),
         *exploratory.sections(results),
+        discussion.section(results, calibration),
     ]
-    return Chapter(title, verdicts(results), sections, _published_counterparts(results))
+    return Chapter(title, results.verdicts(), sections, _published_counterparts(results))
 
 
-def verdicts(results: Results) -> dict[str, gates.Verdict]:
-    """H1 to H4 for the primary intervention, and H5 for ablation."""
-    judged = results.judge("primary")
-    ablated = results.judge("ablate")
-    return judged | {"H5": gates.permanent(ablated["H1"], ablated["H2"])}
+def _each_seed(results: Results) -> Section:
+    by_seed = results.verdicts_by_seed
+    rows: list[Row] = [
+        {"seed": seed} | {name: f"{number(each.figure or 0)} {each.verdict}" for name, each in verdicts.items()}
+        for seed, verdicts in by_seed.items()
+    ]
+    items: list[Item] = [
+        "The preregistration scores each gate on the mean of the seeds, which can hide runs that miss it. "
+        + discussion.misses_in_words(results),
+        Table("gates_by_seed", "Each gate's deciding figure, and what it would say of that run alone.", rows),
+    ]
+    return Section("Each seed alone", items)
 
 
 def _bite(results: Results, calibration: Results | None) -> Section:

@@ -1,10 +1,12 @@
 """One condition's scores over its seeds, and the table rows that recur in the suppression study."""
 
+from functools import cached_property
+
 import xarray as xr
 
 from anchor_hooks.colors.studies import gates
 from anchor_hooks.colors.studies.page import Row, Spread, number
-from anchor_hooks.colors.studies.statistics import seed_agreement, summarize, with_outcomes
+from anchor_hooks.colors.studies.statistics import ratio_interval, seed_agreement, summarize, with_outcomes
 
 TWO_GROUPS = {"red": "red", "nonred": "non-red"}
 
@@ -35,21 +37,36 @@ class Results:
         written = self.get("prompt_write_sum", arm, "nonred")
         return self.get("displacement", arm, "nonred") / written.where(written > 0)
 
-    def damage_ratio(self, arm: str) -> float:
-        """Red damage for each unit of non-red damage."""
-        cost = self.mean("damage", arm, "nonred")
-        return self.mean("damage", arm, "red") / cost if cost > 0 else float("nan")
-
-    def judge(self, arm: str) -> dict[str, gates.Verdict]:
-        """What the gates H1 to H4 say of an arm."""
-        write = self.get("q99_write_nonred", arm).mean("seed").values
-        bound = self.summary.write_bound.mean("seed").values
+    def damage_ratio(self, arm: str) -> Row:
+        """Red damage for each unit of non-red damage, with its interval."""
+        red, nonred = self.get("damage", arm, "red"), self.get("damage", arm, "nonred")
+        interval = ratio_interval(red, nonred)
         return {
-            "H1": gates.bites(self.mean("accuracy", arm, "red")),
-            "H2": gates.selective(self.mean("accuracy", "clean", "nonred"), self.mean("accuracy", arm, "nonred")),
-            "H3": gates.grades(self.get("damage_by_bin", arm).mean("seed").values),
-            "H4": gates.bounded(write, bound),
+            "red per non-red damage": float(red.mean() / nonred.mean()) if nonred.mean() > 0 else float("nan"),
+            "its 95% interval": " to ".join(number(end, 1) for end in interval) if interval else "unresolved",
         }
+
+    def judge(self, arm: str, seed: int | None = None) -> dict[str, gates.Verdict]:
+        """What the gates H1 to H4 say of an arm, on the mean of the seeds or on one `seed`."""
+        figures = self.summary[["accuracy", "damage_by_bin", "q99_write_nonred", "write_bound"]]
+        figures = figures.mean("seed") if seed is None else figures.sel(seed=seed)
+        clean, edited = figures.sel(edit="clean"), figures.sel(edit=arm)
+        return {
+            "H1": gates.bites(float(edited.accuracy.sel(group="red"))),
+            "H2": gates.selective(*(float(each.accuracy.sel(group="nonred")) for each in (clean, edited))),
+            "H3": gates.grades(edited.damage_by_bin.values),
+            "H4": gates.bounded(edited.q99_write_nonred.values, edited.write_bound.values),
+        }
+
+    def verdicts(self, seed: int | None = None) -> dict[str, gates.Verdict]:
+        """H1 to H4 for the primary intervention, and H5 for ablation."""
+        ablated = self.judge("ablate", seed)
+        return self.judge("primary", seed) | {"H5": gates.permanent(ablated["H1"], ablated["H2"])}
+
+    @cached_property
+    def verdicts_by_seed(self) -> dict[int, dict[str, gates.Verdict]]:
+        """What the gates would say of each run alone."""
+        return {int(seed): self.verdicts(int(seed)) for seed in self.summary.seed.values}
 
     def bins_in_words(self, arm: str) -> str:
         """The seed-mean damage in each dose bin, as text."""
