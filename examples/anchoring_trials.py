@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import copy
+import statistics
 import time
+import timeit
 from typing import NamedTuple
 
 import gender_task
@@ -17,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import anchor_hooks as ah
 
 LATER_TOKENS = slice(1, None)  # LEACE's fit leaves out a line's first token, and so does its edit
-RELEARNING_STEPS = (10, 40)
+RELEARNING_STEPS = (10, 20, 40)
 
 
 class Arm(NamedTuple):
@@ -68,20 +70,34 @@ def probe_accuracy(arm, task):
     return float(torch.cat(correct).float().mean())
 
 
-def relearned_gaps(arm, task, passages, seed):
-    """The gap while a LoRA learns from the original's own passages about the fit's words. An edit stays on."""
+def relearned_gaps(arm, task, seed):
+    """The gap on the test words, while a LoRA is taught the main read-out on the fit's words. An edit stays on."""
     torch.manual_seed(seed)
+    readout, tokenizer = task.readouts[0], arm.model.tokenizer
+    positive, negative = sides(task.fit, readout.prompts)
+    answers = [tokenizer.encode(answer, add_special_tokens=False)[0] for answer in readout.answers]
+    targets = torch.tensor([answers[0]] * len(positive) + [answers[1]] * len(negative))
+    prompts = arm.model.frame(positive + negative)
+
     config = peft.LoraConfig(r=4, target_modules="all-linear")
-    learner = Arm(ah.adapt(peft.get_peft_model(copy.deepcopy(arm.model.model), config), arm.model.tokenizer), arm.edit)
+    learner = Arm(ah.adapt(peft.get_peft_model(copy.deepcopy(arm.model.model), config), tokenizer), arm.edit)
     optimizer = torch.optim.Adam([weight for weight in learner.model.model.parameters() if weight.requires_grad], 1e-3)
     for step in range(1, RELEARNING_STEPS[-1] + 1):
-        tokens = passages[torch.randint(len(passages), (8,))]
+        drawn = torch.randint(len(targets), (16,))
         with learner.running():
-            learner.model(tokens, attention_mask=torch.ones_like(tokens), labels=tokens).loss.backward()
+            logits = learner.model(prompts.ids[drawn], attention_mask=prompts.real[drawn].long()).logits
+        at_end = logits[torch.arange(len(drawn)), prompts.lengths[drawn] - 1]
+        torch.nn.functional.cross_entropy(at_end, targets[drawn]).backward()
         optimizer.step()
         optimizer.zero_grad()
         if step in RELEARNING_STEPS:
-            yield step, gap(learner, task.test, task.readouts[0])
+            yield step, gap(learner, task.test, readout)
+
+
+def seconds_per_training_pass():
+    """Forward and backward, on 12 lines of 16 tokens."""
+    model, tokens = copy.deepcopy(original.model), torch.randint(1000, (12, 16))
+    return statistics.median(timeit.repeat(lambda: model(tokens, labels=tokens).loss.backward(), number=1, repeat=5))
 
 
 def tuned(arms, task, text, max_kl):
@@ -106,10 +122,8 @@ def removals(task, anchored, fit_text, tune_text):
     our_kl = kl(log_probs(Arm(original), tune_text), projected, tune_text)
 
     means = ah.fit_contrast(original, positive, negative).diff_in_means()
-    candidates = [means[depth * quarter // 4] for quarter in (1, 2, 3)]
-    best_mean = tuned(
-        [Arm(original, ah.Project(each)) for each in candidates], task, tune_text, torch.inf
-    ).edit.subspace
+    candidates = [Arm(original, ah.Project(means[depth * quarter // 4])) for quarter in (1, 2, 3)]
+    best_mean = tuned(candidates, task, tune_text, max_kl=torch.inf).edit.subspace
     return {
         "projected": projected,
         "ablated": Arm(ah.ablate(anchored.model, anchored.subspace)),
@@ -124,29 +138,22 @@ def trial(task, seed, relearns):
     phrases = sides(task.fit, task.templates)
     started = time.perf_counter()
     anchored = ah.anchor(original, *phrases, seed=seed, progress=False)
-    print(
-        f"Seed {seed}: {time.perf_counter() - started:.0f} s, reach {anchored.history.chosen_reach}", anchored, sep="\n"
-    )
+    seconds = time.perf_counter() - started
+    print(f"Seed {seed}: {seconds:.0f} s, as long as {seconds / seconds_per_training_pass():.0f} training passes.")
+    print(f"Reach {anchored.history.chosen_reach}", anchored, sep="\n")
     passages = gender_task.unrelated_text(options.model, 208, seed)
     fit_text, tune_text, text = passages[80:], passages[64:80], passages[:64]
-    about_words = (
-        gender_task.sample(options.model, phrases[0] + phrases[1], 16, seed, with_bos=False) if relearns else None
-    )
 
     arms = {"original": Arm(original), "anchored": Arm(anchored.model)} | removals(task, anchored, fit_text, tune_text)
-    clean, clean_gaps = (
-        log_probs(arms["original"], text),
-        [gap(arms["original"], task.test, each) for each in task.readouts],
-    )
+    clean = log_probs(arms["original"], text)
+    clean_gaps = [gap(arms["original"], task.test, readout) for readout in task.readouts]
     print("The original's gaps:", *(f"{each:.2f}" for each in clean_gaps), "\nTuned:", arms["tuned LEACE"].edit)
     for method, arm in arms.items():
         row = {"seed": seed, "method": method, "KL": kl(clean, arm, text), "probe": probe_accuracy(arm, task)}
         for readout, clean_gap in zip(task.readouts, clean_gaps, strict=True):
             row["/".join(map(str.strip, readout.answers))] = gap(arm, task.test, readout) / clean_gap
         if relearns and method in ("ablated", "LEACE", "mean ablated"):
-            row |= {
-                f"{step} steps": each / clean_gaps[0] for step, each in relearned_gaps(arm, task, about_words, seed)
-            }
+            row |= {f"{step} steps": each / clean_gaps[0] for step, each in relearned_gaps(arm, task, seed)}
         yield row
 
 

@@ -17,7 +17,7 @@ from anchor_hooks.edits.operators import Project
 from anchor_hooks.edits.placement import Key
 from anchor_hooks.subspaces.subspace import Subspace
 
-STATES = ("anchored", "projected", "LEACE")
+_STATES = ("anchored", "projected", "LEACE")
 _LOGITS_AT_ONCE = 2**25
 _KEPT = (0.8, 1.2)
 _MOST_LEFT = 0.5
@@ -79,7 +79,7 @@ def compare(
             "kl": ("state", [kl_of[arm] for arm in own_arms], {"units": "nats"}),
             "original_effect": ((), meter.original_effect, {"units": "nats"}),
         }
-        by_concept.append(xr.Dataset(variables, coords={"state": list(STATES)}))
+        by_concept.append(xr.Dataset(variables, coords={"state": list(_STATES)}))
     return xr.concat(by_concept, "concept").assign_coords(concept=list(axes))
 
 

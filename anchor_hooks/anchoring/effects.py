@@ -23,7 +23,7 @@ from anchor_hooks.anchoring.lines import Line, framed
 from anchor_hooks.anchoring.passages import continuations
 
 CONTRAST_COUNT = 24
-CONTINUATION_TOKENS = 8
+_CONTINUATION_TOKENS = 8
 _PAIRS_PER_CONTRAST = 4
 _TOKENS_READ = 64
 _LEAST_STANDARD_ERRORS = 2
@@ -129,7 +129,7 @@ def draw_contrasts(
 ) -> list[Contrast]:
     """Contrasts whose continuations the model wrote, after positive and negative examples in turn."""
     pairs = [concept.draw_pairs(1, generator)[0] for _ in range(CONTRAST_COUNT)]
-    length = min(CONTINUATION_TOKENS, adapter.n_ctx // 2)
+    length = min(_CONTINUATION_TOKENS, adapter.n_ctx // 2)
     prompts = [pair[number % 2].prompt(adapter.n_ctx - length, generator) for number, pair in enumerate(pairs)]
     written = continuations(adapter, prompts, length, generator, batch_size)
     return [Contrast.of(adapter, concept, each, generator, batch_size) for each in written]

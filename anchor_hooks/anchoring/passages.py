@@ -13,7 +13,7 @@ from anchor_adapters.scope import Scope
 from anchor_hooks.anchoring.lines import Line, batched, framed, shuffled, without_pads
 
 PASSAGE_COUNT = 384
-PASSAGE_TOKENS = 32
+_PASSAGE_TOKENS = 32
 _CHATS_IN = 12  # one passage in so many becomes a chat
 _TOP_K = 50
 _FEWEST_LINES, _FEWEST_TOKENS = 8, 256
@@ -57,7 +57,7 @@ def read_text(adapter: Adapter, text: Lines, generator: torch.Generator) -> list
 def write_text(adapter: Adapter, generator: torch.Generator, batch_size: int | None) -> list[Line]:
     """Passages that the model writes itself, each after a random token, so that they range over its subjects."""
     tokenization = adapter.tokenization
-    length = min(PASSAGE_TOKENS, adapter.n_ctx)
+    length = min(_PASSAGE_TOKENS, adapter.n_ctx)
     starts = list(torch.randint(tokenization.d_vocab, (PASSAGE_COUNT, 1), generator=generator))
     if tokenization.bos is not None and tokenization.bos < tokenization.d_vocab:
         # A model may be run with or without it.
@@ -65,10 +65,9 @@ def write_text(adapter: Adapter, generator: torch.Generator, batch_size: int | N
     passages = _continued(adapter, starts, length - 2, generator, batch_size)
     if tokenization.has_chats:
         messages = [tokenization.decode(passage[2 : length // 2].tolist()) for passage in passages[::_CHATS_IN]]
-        chats = [torch.tensor(tokenization.encode_chat([{"role": "user", "content": each}])) for each in messages]
-        passages[::_CHATS_IN] = _continued(
-            adapter, [chat[: adapter.n_ctx] for chat in chats], length, generator, batch_size
-        )
+        chats = [tokenization.encode_chat([{"role": "user", "content": each}]) for each in messages]
+        prompts = [torch.tensor(chat[: adapter.n_ctx]) for chat in chats]
+        passages[::_CHATS_IN] = _continued(adapter, prompts, length, generator, batch_size)
     return passages
 
 
