@@ -74,13 +74,20 @@ from .models import Watcher as Watcher
 from .models import Writer as Writer
 from .models import Reader as Reader
 
-# The color task, training and the studies
+# Training from scratch
+from .training.specification import Training as Training
+from .training.batch import Batch as Batch
+from .training.terms import Step as Step
+from .training.terms import Term as Term
+from .training import schedules as schedules
+from .trainer import history as history
+from .trainer import train as train
+from .trainer import train_many as train_many
+
+# The color task and the studies
 from . import colors as colors
 from .colors.training.recipe import Concept as Concept
 from .colors.training.recipe import Recipe as Recipe
-from .colors.training.trainer import history as history
-from .colors.training.trainer import train as train
-from .colors.training.trainer import train_many as train_many
 from .colors.studies.scoring import score as score
 from .colors.studies.report import Study as Study
 from .colors.studies.study import run_study as run_study

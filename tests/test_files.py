@@ -13,8 +13,10 @@ import torch
 import xarray as xr
 
 import anchor_hooks as ah
-from anchor_hooks.colors.training.run_files import RunFiles
-from anchor_hooks.colors.training.stepper import Stepper
+from anchor_hooks.colors.training.task import color_training
+from anchor_hooks.training.fingerprint import identity
+from anchor_hooks.training.run_files import RunFiles
+from anchor_hooks.training.stepper import Stepper
 from anchor_hooks.edits.edit import EDIT_FORMAT
 from helpers import close, direction, refused, tiny_ngpt
 
@@ -34,8 +36,9 @@ def test_a_version_2_edit_gives_what_it_did_when_it_was_saved():
 
 
 def test_a_version_1_training_state_resumes():
-    model, files = ah.load(DATA / "model-v1.safetensors"), RunFiles(DATA, ah.Recipe("training-v1"), 0)
-    stepper = Stepper(model, ah.Recipe(), 0)
+    training = color_training(ah.Recipe("training-v1"))
+    model, files = ah.load(DATA / "model-v1.safetensors"), RunFiles(DATA, identity(training, 0))
+    stepper = Stepper(model, training.replace(terms=[]), 0)
     assert files.resume(stepper) == [{"task_loss": 1.5}]
     assert stepper.optimizer.state[model.W_E]["step"] == 1
 

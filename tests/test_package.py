@@ -35,7 +35,7 @@ def test_importing_every_public_name_changes_no_global_state():
 
 
 def public_callables():
-    for module in (ah, ah.metrics, ah.plot, ah.colors):
+    for module in (ah, ah.metrics, ah.plot, ah.colors, ah.schedules):
         for name in module.__all__:
             value = getattr(module, name)
             if callable(value) and not name.startswith("_") and getattr(value, "__module__", "").startswith("anchor_"):

@@ -10,8 +10,8 @@ from click.testing import CliRunner
 import anchor_hooks as ah
 from anchor_hooks.cli import main
 from anchor_hooks.colors.studies.arms import anchored_arms
-from anchor_hooks.colors.training.batches import Batch
-from anchor_hooks.colors.training.stepper import Stepper
+from anchor_hooks.colors.training.task import color_training
+from anchor_hooks.training.objective import Objective
 from helpers import close
 
 RED = ah.Subspace.axis(0, 64)
@@ -78,9 +78,8 @@ def test_loss_hooks_and_the_trainer_match_the_terms_and_gradient(reference):
     )
     close(ah.Anchor(RED)(recording, pull), expected["flat_anchor_loss"])
     hooked_gradient = torch.autograd.grad(hooked @ torch.tensor([1, 0.1, 0.05]), model.W_E)
-    fast = Stepper(model, ah.Recipe(), 0, torch.float32).gradients(
-        Batch(inputs, targets, line, pull[:, None]), 0.1, 0.05
-    )
+    objective = Objective(model, color_training(ah.Recipe()).terms, torch.float32)
+    fast = objective(ah.Batch(inputs, targets, {"axis 0": pull}, line), [1, 0.1, 0.05], [0])
     for terms, gradients in ((hooked, hooked_gradient), fast):
         close(terms, [expected[f"{name}_loss"].item() for name in ("task", "pooled_anchor", "anti_subspace")])
         close(gradients[0], expected["embedding_gradient"])

@@ -244,7 +244,7 @@ class Trace:
             held = sorted(point.depth for point in self.leaving if point.name == STREAM)
             return AnchorHooksError(f"The cache lacks {wanted}. It has the slices {held}; widen names_filter.")
         return AnchorHooksError(
-            f"This pass didn't keep {wanted}. Give point={name!r} to ah.cache_stream, ah.record or ah.Metric."
+            f"This pass didn't keep {wanted}. Give point={name!r} to ah.cache_stream, ah.record, ah.Metric or ah.Term."
         )
 
 

@@ -24,6 +24,7 @@ _MOST_LEFT = 0.5
 _MOST_KL_UNEDITED = 0.02
 # A removal may cost the greatest of these. The budget was met on other lines than are checked.
 _MOST_KL_PROJECTED, _MOST_TIMES_LEACE, _MOST_TIMES_BUDGET = 0.1, 4, 2
+_LEACE_HAS_FAILED = 0.1  # as it can when fitted on little text; such a KL excuses no more than this one
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +95,8 @@ def faults_in(results: xr.Dataset, budget: float) -> list[str]:
             faults.append(f"unedited, the new model has {kept:.0%} of the effect of {name!r}")
         if not abs(left) <= _MOST_LEFT:
             faults.append(f"projecting out {name!r} leaves {left:.0%} of its effect")
-        if not projected_kl <= max(_MOST_KL_PROJECTED, _MOST_TIMES_LEACE * leace_kl, _MOST_TIMES_BUDGET * budget):
+        beside_leace = _MOST_TIMES_LEACE * min(leace_kl, _LEACE_HAS_FAILED)
+        if not projected_kl <= max(_MOST_KL_PROJECTED, beside_leace, _MOST_TIMES_BUDGET * budget):
             faults.append(f"projecting out {name!r} costs a KL of {projected_kl:.2g}")
         if not unedited_kl <= _MOST_KL_UNEDITED:
             faults.append(f"unedited, the new model has a KL of {unedited_kl:.2g} from the original")

@@ -21,7 +21,8 @@ import torch
 from cases import SCRATCH, SIZES, Case
 
 import anchor_hooks as ah
-from anchor_hooks.colors.training.stepper import Stepper
+from anchor_hooks.colors.training.task import color_training
+from anchor_hooks.training.stepper import Stepper
 
 ROUNDS = 5
 FORK = multiprocessing.get_context("fork")
@@ -48,7 +49,8 @@ def time_feature(feature, size):
 
 def time_training(threads, barrier, compile):
     torch.set_num_threads(threads)
-    stepper = Stepper(ah.NGPT.untrained(ah.Architecture(), ah.colors.VOCABULARY), ah.Recipe(), seed=0)
+    training = color_training(ah.Recipe())
+    stepper = Stepper(training.untrained(seed=0), training, seed=0)
     start = time.perf_counter()
     with stepper.running(compile):
         stepper.step(0)

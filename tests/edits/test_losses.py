@@ -58,3 +58,14 @@ def test_the_terms_anchor_a_token_in_a_plain_training_loop(name):
 def test_a_loss_needs_a_recorded_pass(ngpt):
     with refused("Nothing was recorded"), ah.record(ngpt) as recording:
         ah.Anchor(SUBSPACE)(recording)
+
+
+def test_slices_can_be_weighed_or_pooled(ngpt):
+    with ah.record(ngpt) as recording:
+        ngpt(TOKENS)
+    alpha = torch.tensor(ah.alignment(recording.cache, SUBSPACE).values).double()[1:3]
+    weighed = ah.AntiSubspace(SUBSPACE, weights=[3, 0.5]).at([1, 2])
+    close(weighed(recording), (3 * alpha[0].square().mean() + 0.5 * alpha[1].square().mean()) / 2)
+    by_line = [alpha[:, line, LABELLED[line]] for line in (0, 2)]
+    pooled = [-0.1 * ((each - 1) / 0.1).exp().mean().log() for each in by_line]
+    close(ah.Anchor(SUBSPACE, 0.1, pool_slices=True).at([1, 2])(recording, LABELLED), sum(pooled) / 2)

@@ -7,6 +7,12 @@ from anchor_hooks.colors.training.batches import corpus, sample_batch
 from helpers import refused
 
 
+def sampled(recipe, seed, steps):
+    """The inputs, targets and pulled tokens of some batches."""
+    batches = [sample_batch(recipe, np.random.default_rng([seed, step])) for step in range(steps)]
+    return map(torch.cat, zip(*((each.inputs, each.targets, each.labelled("axis 0")) for each in batches), strict=True))
+
+
 def test_the_probe_set_has_the_published_counts():
     lines = ah.colors.probe_lines()
     assert np.bincount(lines.dose_bin).tolist() == [1689, 1981, 1338, 459, 365]
@@ -19,23 +25,21 @@ def test_the_corpus_has_every_pair_but_the_held_out_ones():
 
 
 def test_one_crop_in_ten_starts_with_pads_and_its_targets_with_one_fewer():
-    inputs, targets, _, pulled = map(
-        torch.cat, zip(*(sample_batch(ah.Recipe(), 0, step) for step in range(100)), strict=True)
-    )
+    inputs, targets, pulled = sampled(ah.Recipe(), 0, 100)
     pads = (inputs == 0).sum(1)
     assert torch.equal(inputs[:, 1:], targets[:, :-1])
     assert (pads > 0).float().mean() == pytest.approx(0.1, abs=0.015)
     assert pads.max() == 20
-    assert not pulled[:, 0][(inputs <= 1) | (targets == 1)].any()  # never a pad, a newline or an answer
+    assert not pulled[(inputs <= 1) | (targets == 1)].any()  # never a pad, a newline or an answer
 
 
 @pytest.mark.parametrize(("labels", "rate"), [("op1", 0.08), ("either", 1 - 0.96**2)])
 def test_lines_are_labelled_whole_and_at_the_published_rate(labels, rate):
     recipe = ah.Recipe(concepts=[ah.Concept(lambda r, g, b: 1)], labels=labels)
-    inputs, _, _, pulled = map(torch.cat, zip(*(sample_batch(recipe, 1, step) for step in range(50)), strict=True))
+    inputs, _, pulled = sampled(recipe, 1, 50)
     at_plus = (inputs == 2)[:, :-2]
-    assert pulled[:, 0, :-2][at_plus].float().mean() == pytest.approx(rate, abs=0.005)
-    assert torch.equal(pulled[:, 0, :-2][at_plus], pulled[:, 0, 2:][at_plus])
+    assert pulled[:, :-2][at_plus].float().mean() == pytest.approx(rate, abs=0.005)
+    assert torch.equal(pulled[:, :-2][at_plus], pulled[:, 2:][at_plus])
 
 
 def test_schedules_scale_with_the_epochs():

@@ -12,9 +12,9 @@ from dask.distributed import Client
 
 import anchor_hooks as ah
 import shapes
-from anchor_hooks.colors.training.batches import sample_batch
-from anchor_hooks.colors.training.run_files import RunFiles
-from anchor_hooks.colors.training.stepper import Stepper
+from anchor_hooks.colors.training.task import color_training
+from anchor_hooks.training.run_files import RunFiles
+from anchor_hooks.training.stepper import Stepper
 from helpers import close, refused
 
 RECIPE = ah.Recipe.published("either-t100").replace(epochs=2)
@@ -32,23 +32,19 @@ def finished(tmp_path_factory):
     return ah.train(RECIPE, 0, out, progress=False), out
 
 
-def gradients(recipe, compile=False):
-    model = ah.NGPT.untrained(recipe.architecture, ah.colors.VOCABULARY)
-    stepper = Stepper(model, recipe, 0, torch.float32)
-    with shapes.unchecked() if compile else contextlib.nullcontext(), stepper.running(compile):
-        return model, *stepper.gradients(sample_batch(recipe, 0, 0), 0.3, 0.2)
-
-
-@pytest.mark.parametrize("temperature", [None, 0.1])
-@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("temperature", "compile"), [(None, False), (0.1, False), pytest.param(0.1, True, marks=pytest.mark.slow)]
+)
 def test_the_fast_step_has_the_gradients_of_the_hooked_model_and_the_loss_hooks(temperature, compile):
-    recipe = TWO_CONCEPTS.replace(temperature=temperature)
-    (model, terms, fast), batch = gradients(recipe, compile), sample_batch(recipe, 0, 0)
+    training = color_training(TWO_CONCEPTS.replace(temperature=temperature))
+    stepper = Stepper(model := training.untrained(0), training, 0, torch.float32)
+    with shapes.unchecked() if compile else contextlib.nullcontext(), stepper.running(compile):
+        terms, fast = stepper.objective(batch := stepper.batch(0), [1, 0.3, 0.3, 0.2], [0])
     with ah.record(model) as recording:
         task = torch.nn.functional.cross_entropy(model(batch.inputs).mT, batch.targets, ignore_index=0)
     anchors = [
-        ah.Anchor(ah.Subspace.axis(a, 64), temperature)(recording, batch.pulled[:, n], batch.line)
-        for n, a in enumerate((3, 5))
+        ah.Anchor(ah.Subspace.axis(a, 64), temperature)(recording, batch.labelled(f"axis {a}"), batch.groups)
+        for a in (3, 5)
     ]
     anti = ah.AntiSubspace(ah.Subspace.axis([3, 5], 64))(recording, batch.inputs != 0)
     close(terms, torch.stack([task, *anchors, anti]))
@@ -76,7 +72,7 @@ def test_a_finished_run_is_loaded_and_never_overwritten(finished):
 
 
 def test_two_processes_cannot_train_one_run(tmp_path):
-    with RunFiles(tmp_path, RECIPE, 0).locked(), refused("Another process"):
+    with RunFiles(tmp_path, {"name": RECIPE.name, "seed": 0}).locked(), refused("Another process"):
         ah.train(RECIPE, 0, tmp_path)
 
 
@@ -113,7 +109,7 @@ def test_the_workers_of_a_killed_command_end_with_it(tmp_path):
         worker.kill()
     assert len(workers) >= 2
     assert running == []
-    with RunFiles(tmp_path, RECIPE, 0).locked():
+    with RunFiles(tmp_path, {"name": RECIPE.name, "seed": 0}).locked():
         pass
 
 
@@ -121,7 +117,7 @@ def test_the_workers_of_a_killed_command_end_with_it(tmp_path):
 def test_a_dask_cluster_gives_the_same_weights(finished):
     with Client(n_workers=2, threads_per_worker=1, dashboard_address=None) as client:
         models = ah.train_many([(RECIPE, 0), (RECIPE, 1)], backend="dask")
-        assert all(client.run(lambda: "anchor_hooks.colors.training.trainer" in sys.modules).values())
+        assert all(client.run(lambda: "anchor_hooks.trainer" in sys.modules).values())
     assert same_weights(models["either-t100-s0"], finished[0])
     assert not same_weights(*models.values())
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 from transformer_lens.hook_points import HookPoint
@@ -68,6 +68,11 @@ def rotation_at(position: Tensor, d_head: int, dtype: torch.dtype) -> Float[Tens
     angle = (10_000 ** (-pairs / d_head)).view(-1, *[1] * position.ndim) * position
     cos, sin = angle.cos().to(dtype), angle.sin().to(dtype)
     return torch.stack([cos, sin, -sin, cos]).unflatten(0, (2, 2))
+
+
+def line_numbers(ends: Bool[Tensor, "row column"]) -> Int[Tensor, "row column"]:
+    """Which of its row's lines each token is in, given the tokens that end one."""
+    return ends.cumsum(1) - ends.int()
 
 
 def _rotated_unit(x: Heads, rotation: Tensor, context: Context) -> Heads:

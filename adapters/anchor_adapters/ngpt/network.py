@@ -87,7 +87,7 @@ class Network(HookedRootModule):
 
     @classmethod
     def untrained(cls, architecture: Architecture, vocabulary: Iterable[str], seed: int = 0) -> Self:
-        """A model with random weights.
+        """A model with random weights. An untied readout starts as a copy of the embedding.
 
         Args:
             architecture: Its sizes.
@@ -101,6 +101,8 @@ class Network(HookedRootModule):
                 weights[name] = unit(torch.rand(shape, generator=generator) * 2 - 1, stream_axis(name))
             else:
                 weights[name] = torch.full(shape, architecture.n_embd**-0.5 if name.endswith(("s_qk", "s_z")) else 1.0)
+        if not architecture.tie_embeddings:
+            weights["unembed.readout"] = weights["embed.W_E"]
         return cls(Checkpoint(architecture, Tokenizer(vocabulary).vocabulary, weights, {"seed": seed}))
 
     def forward(

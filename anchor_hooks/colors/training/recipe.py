@@ -1,7 +1,5 @@
 """What to train: concepts, loss weights and their schedules."""
 
-import math
-import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
@@ -10,9 +8,8 @@ from anchor_adapters.errors import AnchorHooksError, brief, did_you_mean, real_n
 from anchor_adapters.io.container import Document
 from anchor_adapters.ngpt.architecture import Architecture
 from anchor_hooks.colors.palette import NAMES, RGB, redness
-
-STEPS_PER_EPOCH = 33
-MAX_EPOCHS = 10_000
+from anchor_hooks.training import schedules
+from anchor_hooks.training.specification import MAX_EPOCHS, STEPS_PER_EPOCH, check_name
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -74,8 +71,7 @@ class Recipe:
     learning_rate: float = 1e-2
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.+=-]{0,99}", self.name):
-            raise AnchorHooksError(f"The name {brief(self.name)} must suit a file: letters, digits and . + = - _")
+        check_name(self.name)
         concepts = self.concepts if isinstance(self.concepts, list | tuple) else [self.concepts]
         if not concepts or not all(isinstance(concept, Concept) for concept in concepts):
             raise AnchorHooksError(f"concepts must be one or more ah.Concept(function, axis), not {brief(concepts)}.")
@@ -137,9 +133,7 @@ class Recipe:
         Args:
             step: The optimizer step, from 0.
         """
-        done = step / self.steps
-        height = done / 0.1 if done < 0.1 else (1 + math.cos(math.pi * (done - 0.1) / 0.9)) / 2
-        return self.learning_rate * (0.01 + 0.99 * height)
+        return schedules.learning_rate(self.learning_rate)(step / self.steps)
 
     def anchor_weight_at(self, step: int) -> float:
         """The anchor term's weight, which rises over the first tenth of the run and falls over the last.
@@ -147,8 +141,7 @@ class Recipe:
         Args:
             step: The optimizer step, from 0.
         """
-        done = step / self.steps
-        return self.anchor_weight * _smoothstep(done / 0.1) * _ending(done)
+        return schedules.anchor(self.anchor_weight)(step / self.steps)
 
     def anti_subspace_weight_at(self, step: int) -> float:
         """The anti-subspace term's weight, which starts high and falls throughout the run.
@@ -156,8 +149,7 @@ class Recipe:
         Args:
             step: The optimizer step, from 0.
         """
-        done = step / self.steps
-        return self.anchor_weight * self.anti_subspace_ratio * (2.5 - 2.2 * _smoothstep(done / 0.9)) * _ending(done)
+        return schedules.anti_subspace(self.anchor_weight * self.anti_subspace_ratio)(step / self.steps)
 
 
 _PUBLISHED = {
@@ -169,12 +161,3 @@ _PUBLISHED = {
         Recipe("either-t100"),
     )
 }
-
-
-def _smoothstep(x: float) -> float:
-    x = min(max(x, 0.0), 1.0)
-    return 6 * x**5 - 15 * x**4 + 10 * x**3
-
-
-def _ending(done: float) -> float:
-    return 1 - 0.9 * _smoothstep((done - 0.9) / 0.1)

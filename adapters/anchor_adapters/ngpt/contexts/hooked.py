@@ -13,7 +13,7 @@ from transformer_lens.hook_points import HookPoint
 from anchor_adapters import cpu
 from anchor_adapters.frame import Frame
 from anchor_adapters.ngpt.architecture import Architecture
-from anchor_adapters.ngpt.block import Attention, Block, Context, Heads, States, rotation_at
+from anchor_adapters.ngpt.block import Attention, Block, Context, Heads, States, line_numbers, rotation_at
 from anchor_adapters.ngpt.contexts.inference import Inference, are_many_and_short, attend_by_key
 
 
@@ -111,7 +111,6 @@ def _visible_keys(frame: Frame, line_end: int | None) -> Bool[Tensor, "#line que
     if not frame.real.all():
         visible = visible & (frame.real[:, None] | (key == query))  # a pad sees itself, so its softmax is finite
     if line_end is not None:
-        ends = (frame.tokens == line_end) & frame.real
-        line = ends.cumsum(1) - ends.int()
+        line = line_numbers((frame.tokens == line_end) & frame.real)
         visible = visible & (line[:, frame.start :, None] == line[:, None])
     return visible

@@ -11,19 +11,19 @@ from anchor_adapters.io.container import Document, Format
 from anchor_adapters.io.files import PathLike, local_path, reading, write_atomically
 from anchor_adapters.ngpt.model import NGPT
 from anchor_adapters.ngpt.runs import load
-from anchor_hooks.colors.training.recipe import Recipe
-from anchor_hooks.colors.training.stepper import Stepper
+from anchor_hooks.training.fingerprint import differences
+from anchor_hooks.training.stepper import Stepper
 
 RESUME_FORMAT = Format("training_state", version=1)
 History = list[Document]
 
 
 class RunFiles:
-    """The files of one recipe and seed in the folder `out`."""
+    """The files of one run in the folder `out`."""
 
-    def __init__(self, out: PathLike, recipe: Recipe, seed: int) -> None:
-        self.identity = recipe.describe() | {"seed": seed}
-        self.checkpoint = local_path(out) / f"{recipe.name}-s{seed}.safetensors"
+    def __init__(self, out: PathLike, identity: Document) -> None:
+        self.identity = identity
+        self.checkpoint = local_path(out) / f"{identity['name']}-s{identity['seed']}.safetensors"
         self.partial = self.checkpoint.with_suffix(".partial")
 
     @contextmanager
@@ -72,7 +72,7 @@ class RunFiles:
         return document["history"]
 
     def _check_same(self, path: Path, found: Document) -> None:
-        if differing := [name for name, value in self.identity.items() if name not in found or found[name] != value]:
+        if differing := differences(self.identity, found):
             raise AnchorHooksError(
                 f"{path} holds a run of a different recipe (it differs in {', '.join(differing)}), and is left as it "
                 "is. Choose another folder or recipe name, or delete that file."

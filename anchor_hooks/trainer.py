@@ -1,0 +1,113 @@
+"""Training runs from start to finish, one or many."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+import xarray as xr
+
+from anchor_adapters.errors import AnchorHooksError, brief, whole_number
+from anchor_adapters.io.files import PathLike
+from anchor_adapters.ngpt.formats import Checkpoint
+from anchor_adapters.ngpt.model import NGPT
+from anchor_hooks.colors.training.recipe import Recipe
+from anchor_hooks.colors.training.task import color_training
+from anchor_hooks.parallel import backend_named, job_count, run_jobs
+from anchor_hooks.training.fingerprint import identity
+from anchor_hooks.training.loop import Run
+from anchor_hooks.training.run_files import RunFiles
+from anchor_hooks.training.specification import Training
+
+MAX_SEED = 2**63 - 1
+
+
+def train(
+    recipe: Training | Recipe | str = "either-t100",
+    seed: int = 0,
+    out: PathLike | None = None,
+    *,
+    device: str | torch.device | None = None,
+    compile: bool | None = None,
+    progress: bool = True,
+) -> NGPT:
+    """Train one run.
+
+    Args:
+        recipe: An `ah.Training`. For the color task, an `ah.Recipe` or the name of a published condition.
+        seed: Decides the initial weights and the batches.
+        out: A folder to save the run in after every epoch. Calling again resumes it, or loads it if it is finished.
+        device: By default a GPU, if there is one.
+        compile: Whether to use `torch.compile`. By default, only for runs long enough to gain from it.
+        progress: Whether to show a progress bar.
+    """
+    return _checked_run(recipe, seed, out).train(device, compile, progress)
+
+
+def train_many(
+    runs: Iterable[tuple[Training | Recipe | str, int]],
+    out: PathLike | None = None,
+    *,
+    jobs: int | None = None,
+    backend: str | None = None,
+    device: str | torch.device | None = None,
+    compile: bool | None = None,
+    progress: bool = True,
+) -> dict[str, NGPT]:
+    """Train several runs through joblib, and return the models by `<name>-s<seed>`.
+
+    Each gives the weights that `train` would.
+
+    Args:
+        runs: `(recipe, seed)` pairs.
+        out: A folder to save the runs in, and to resume them from. On a cluster, the workers must share it.
+        jobs: How many runs at a time. By default, one for each core.
+        backend: A joblib backend, such as "loky" or "dask". By default, the active one.
+        device: By default a GPU, if there is one.
+        compile: Whether to use `torch.compile`. By default, only for runs long enough to gain from it.
+        progress: Whether to show a progress bar.
+    """
+    runs = list(runs)
+    if not all(isinstance(run, tuple | list) and len(run) == 2 for run in runs):
+        raise AnchorHooksError(f"runs must be (recipe, seed) pairs, as in [('lam0', 0)], not {brief(runs)}.")
+    checked = [_checked_run(recipe, seed, out) for recipe, seed in runs]
+    names = [f"{run.training.name}-s{run.seed}" for run in checked]
+    if not names or len(set(names)) < len(names):
+        raise AnchorHooksError(f"Give one or more runs, each with its own recipe name or seed, not {brief(names)}.")
+    for run in checked:
+        if run.files:
+            run.files.finished()  # refuses a clash now, before any run has started
+    with backend_named(backend):
+        workers = job_count(jobs, len(checked))
+        arguments = [(run, device, compile, progress and workers == 1) for run in checked]
+        checkpoints = list(run_jobs(_train_job, arguments, workers, "Training", progress and workers > 1))
+    models = dict(zip(names, map(NGPT, checkpoints), strict=True))
+    for name, model in models.items():
+        model.cfg.model_name = name
+    return models
+
+
+def history(model: NGPT) -> xr.Dataset:
+    """The losses and measures after every epoch of a model's training.
+
+    Args:
+        model: A run from `ah.train`.
+    """
+    if not model.provenance.get("history"):
+        raise AnchorHooksError(f"{model.cfg.model_name} has no training history. Only runs from ah.train do.")
+    columns = {name: np.array(values, float) for name, values in model.provenance["history"].items()}
+    labels = {"epoch": np.arange(len(columns["task_loss"])) + 1}
+    if concepts := model.provenance["recipe"].get("concepts"):
+        labels["concept"] = np.array([concept["name"] for concept in concepts])
+    return xr.Dataset({name: (("epoch", "concept")[: values.ndim], values) for name, values in columns.items()}, labels)
+
+
+def _checked_run(recipe: Training | Recipe | str, seed: int, out: PathLike | None) -> Run:
+    recipe = recipe if isinstance(recipe, Training | Recipe) else Recipe.published(str(recipe))
+    training = recipe if isinstance(recipe, Training) else color_training(recipe)
+    seed = whole_number("seed", seed, 0, MAX_SEED)
+    described = identity(training, seed)
+    return Run(training, seed, described, None if out is None else RunFiles(out, described))
+
+
+def _train_job(run: Run, device: str | torch.device | None, compile: bool | None, progress: bool) -> Checkpoint:
+    return run.train(device, compile, progress).checkpoint()

@@ -1,0 +1,1 @@
+"""Training an nGPT from scratch, on any task and with any loss terms."""
