@@ -18,14 +18,15 @@ from .analysis.fitting import fit_contrast as fit_contrast
 # Edits and losses
 from .edits.edit import Edit as Edit
 from .edits.operators import Apply as Apply
+from .edits.operators import Clamp as Clamp
 from .edits.operators import Lobe as Lobe
 from .edits.operators import Project as Project
 from .edits.operators import Repel as Repel
-from .edits.operators import Steer as Steer
+from .edits.steering import Steer as Steer
 from .edits.patch import Patch as Patch
 from .models import Token as Token
 from .models import Positions as Positions
-from .edits.edit import load_edit as load_edit
+from .edits.loading import load_edit as load_edit
 from .edits.ablation import ablate as ablate
 from .edits.ablation import ablation_hooks as ablation_hooks
 from .models import export as export
@@ -51,9 +52,17 @@ from .analysis.probes import probe_map as probe_map
 from .analysis import metrics as metrics
 from .analysis.metrics import Metric as Metric
 from .models import Trace as Trace
-from .analysis.sweeps import Grid as Grid
+from .analysis.arms import Grid as Grid
 from .analysis.sweeps import sweep as sweep
 from . import plot as plot
+
+# From a question to an answer
+from .questions.generating import generate as generate
+from .questions.patching import patch_map as patch_map
+from .questions.tuning import tune as tune
+from .questions.tuning import Tuned as Tuned
+from .questions.auditing import audit as audit
+from .questions.audit_report import Audit as Audit
 
 # Anchoring a pretrained model
 from .anchoring.procedure import anchor as anchor

@@ -95,7 +95,7 @@ def fit_gender(model, text):
 
 def two_sided_lobe(directions, threshold, strength=1.0):
     """A lobe acts on one side, and gender has two. With power 0 it removes the whole component past the threshold."""
-    opposite = {index: ah.Subspace.from_vectors(-each.basis) for index, each in directions.items()}
+    opposite = {index: -each for index, each in directions.items()}
     return ah.Lobe(directions, threshold, strength, power=0) >> ah.Lobe(opposite, threshold, strength, power=0)
 
 

@@ -1,6 +1,7 @@
 """Anchor a concept that is no token: the operation that a few worked examples imply. Then set it beside LEACE."""
 
 import argparse
+import itertools
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import anchor_hooks as ah
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=100)
+parser.add_argument("--lines", type=int, default=4000, help="how many to fit, choose and score on")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", help="a folder to save the runs in, and to resume them from")
 options = parser.parse_args()
@@ -58,21 +60,23 @@ control, anchored = ah.train_many(runs, options.out).values()
 
 def scores(model, edits, seed):
     """On fresh lines: the share of addition's right answers that an edit removes, and of the other operations'."""
-    tokens, operation, is_telling = draw(np.random.default_rng(seed), 4000)
+    tokens, operation, is_telling = draw(np.random.default_rng(seed), options.lines)
     tokens, adds = tokens[is_telling], operation[is_telling] == ADDITION
     metrics = {"accuracy": ah.metrics.accuracy(tokens[:, -1], position=-1)}
     accuracy = ah.sweep(model, tokens[:, :-1], {"clean": None} | edits, metrics).accuracy.to_pandas()
-    removal, spill = (1 - accuracy.loc[:, each].mean(axis=1) / accuracy.loc["clean", each].mean() for each in (adds, ~adds))
+    removal, spill = (
+        1 - accuracy.loc[:, each].mean(axis=1) / accuracy.loc["clean", each].mean() for each in (adds, ~adds)
+    )
     return pd.DataFrame({"removal": removal, "spill": spill, "accuracy": accuracy.loc["clean"].mean()}).drop("clean")
 
 
 def tuned_leace(model):
     """The best of many LEACE edits, chosen on other lines than it is scored on."""
-    tokens, operation, _ = draw(np.random.default_rng(1), 4000)
+    tokens, operation, _ = draw(np.random.default_rng(1), options.lines)
     edits = {}
     for name, columns in {"late tokens": IS_LATE, "late =": IS_LATE & IS_EQUALS}.items():
         leace = ah.fit(model, tokens, operation == ADDITION, positions=columns[None]).leace()
-        for first, last in [(first, last) for first in range(1, 5) for last in range(first, 5)]:
+        for first, last in itertools.combinations_with_replacement(range(1, 5), 2):
             for strength in (1, 1.5, 2):
                 edit = ah.Project(leace, strength).at(range(first, last + 1), columns[None, :-1])
                 edits[f"LEACE × {strength}, slices {first}–{last}, {name}"] = edit

@@ -14,10 +14,10 @@ import xarray as xr
 
 import anchor_hooks as ah
 from anchor_hooks.colors.training.task import color_training
+from anchor_hooks.edits.edit import EDIT_FORMAT
 from anchor_hooks.training.fingerprint import identity
 from anchor_hooks.training.run_files import RunFiles
 from anchor_hooks.training.stepper import Stepper
-from anchor_hooks.edits.edit import EDIT_FORMAT
 from helpers import close, direction, refused, tiny_ngpt
 
 DATA = Path(__file__).parent / "data"

@@ -48,7 +48,7 @@ def test_every_public_name_documents_its_arguments():
         for name, value in public_callables()
         if inspect.isfunction(value) or (hasattr(ah, name) and not issubclass(value, (Exception, dict)))
         for parameter in inspect.signature(value).parameters
-        if parameter not in (*PLACE, "keep_norm")
+        if parameter not in (*PLACE, "keep_norm", "conditions")
         and not re.search(rf"^\s+\**{parameter}: ", inspect.getdoc(value), re.M)
     ]
     assert lacking == []

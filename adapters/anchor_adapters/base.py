@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformer_lens.config import TransformerLensConfig
 
 from anchor_adapters.attachments import others_hooks
+from anchor_adapters.decoding import Choose, Decoder, NewTokens, decoded
 from anchor_adapters.errors import AnchorHooksError, brief, is_whole
 from anchor_adapters.frame import Frame, Mask
 from anchor_adapters.inputs import Array, Lines, frame_of
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
 
 Logits = Float[Tensor, "_line _column d_vocab"]
 """Of each token that the head is given. Where only a few are wanted, a hook narrows its input to those."""
-Decoder = Callable[[Int[Tensor, "line column"], Mask], Float[Tensor, "line d_vocab"]]
-"""From ids that are padded on the left, and their mask, to the next token's logits. Each call has one more column."""
 _LIBRARIES_WITH_PASSIVE_HOOKS = ("transformers.", "accelerate.")
 
 
@@ -96,6 +95,8 @@ class Adapter(ABC):
     """Whether a line's first state is huge, as in language models, whose attention rests there. Fits leave it out."""
     is_causal = False
     """Whether a state never depends on later tokens, so that a pass may stop at the last one that is read."""
+    can_pad_left = False
+    """Whether `forward` ignores pads before a line's tokens, so that prompts of any lengths can share a batch."""
     can_skip_blocks = True
     """Whether later blocks need nothing from earlier ones but the stream."""
 
@@ -156,6 +157,21 @@ class Adapter(ABC):
     def decoder(self) -> Decoder:
         """A new way to continue one batch. By default it runs each step whole, without a KV cache."""
         return lambda tokens, real: self.forward(tokens, real)[:, -1]
+
+    def continuations(self, prompts: Frame, steps: int, choose: Choose) -> NewTokens:
+        """What the model writes next, by the rules of its own generation.
+
+        Args:
+            prompts: The batch, padded on the left.
+            steps: The most tokens to write.
+            choose: Picks each line's next token from its logits.
+        """
+        return decoded(self.decoder(), prompts, steps, choose, self.end_tokens)
+
+    @property
+    def end_tokens(self) -> Sequence[int]:
+        """The ids at which the model's own generation stops."""
+        return [] if self.tokenization.eos is None else [self.tokenization.eos]
 
     def copy(self) -> Self:
         """An adapter for a copy of the model, whose `writers` and `readers` may be changed."""

@@ -106,6 +106,12 @@ class Positions(Selector):
     def from_stored(cls, stored: dict[str, object]) -> "Positions":
         return cls(*stored["terms"])  # type: ignore[misc]
 
+    @property
+    def has_mask(self) -> bool:
+        """Whether it selects by column somewhere, so that moving the pads would change what it means."""
+        is_by_column = (isinstance(term, Tensor) and term.shape[1] > 1 for term in self.terms)
+        return any(is_by_column) or any(term.positions.has_mask for term in self.terms if isinstance(term, Not))
+
     def select(self, frame: Frame) -> Mask:
         selected = torch.zeros_like(frame.real)
         for term in self.terms:

@@ -44,13 +44,13 @@ class _StoppingCollector(Collector):
             raise _Finished
 
 
-@torch.no_grad()
 def run_to(
     adapter: Adapter,
     frame: Frame,
     points: Collection[Point],
     editors: Sequence[Editor] = (),
     start: tuple[int, Tensor] | None = None,
+    keeps_graph: bool = False,
 ) -> tuple[ByPoint, ByPoint]:
     """The states that arrive at and leave `points` and every edited point. The pass stops when it has them.
 
@@ -69,7 +69,8 @@ def run_to(
             with suppress(_Finished):
                 _forward(adapter, frame)
 
-    scope.run(frame, work)
+    with torch.set_grad_enabled(keeps_graph):
+        scope.run(frame, work)
     return collector.arriving, collector.leaving
 
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import einops
 import torch
@@ -34,6 +34,9 @@ class Editor(ABC):
     @abstractmethod
     def for_pass(self, frame: Frame) -> EditStates:
         """What it does in a pass."""
+
+    def prepare(self, scope: "Scope") -> None:  # noqa: B027
+        """Make any change to the model that it needs, through the attachments of a `scope` that has it alone."""
 
     def check(self, frame: Frame) -> None:  # noqa: B027
         """Refuse a prompt that it can't edit as asked."""
@@ -67,6 +70,8 @@ class Scope:
         self.edited_points = {point for editor in editors for point in editor.points}
         self.attachments = Attachments()
         self.is_private = False
+        self.is_followed = True
+        """Whether the watcher states each pass."""
         self.frame: Frame | None = None
         """The pass that is under way."""
         self.last_frame: Frame | None = None
@@ -85,16 +90,21 @@ class Scope:
     def run(self, frame: Frame, work: Callable[[], Result]) -> Result:
         """Call `work`, which runs the model once on `frame`, with this scope alone on it and with dropout off."""
 
-        def open_and_work() -> Result:
-            self.is_private = True
-            self._open()
-            for module in self.adapter.modules():
-                if module.training:
-                    self.attachments.set_attribute(module, "training", False)
+        def begin_and_work() -> Result:
             self._board.begin(frame)
             return work()
 
-        return self._board.turns.run(lambda: surely(open_and_work, self.attachments.remove))
+        return self._privately(begin_and_work)
+
+    def generate(self, prompts: Frame, steps: int, work: Callable[[], Result]) -> Result:
+        """The same for `work` that continues some `prompts`, whose passes the watcher then states."""
+
+        def follow() -> Result:
+            self.is_followed = True
+            watcher = self._board.shared["watcher"]
+            return cast(Result, watcher.generate(lambda **_: work(), input=prompts.ids, max_new_tokens=steps))
+
+        return self._privately(follow)
 
     def begin(self, frame: Frame | None, editors: Sequence[Editor]) -> None:
         """Start a pass in which all these `editors` act, or with None end it."""
@@ -128,6 +138,19 @@ class Scope:
         for edit in edits:
             states = edit(point, states)
         return states
+
+    def _privately(self, work: Callable[[], Result]) -> Result:
+        def open_and_work() -> Result:
+            self.is_private, self.is_followed = True, False
+            self._open()
+            for module in self.adapter.modules():
+                if module.training:
+                    self.attachments.set_attribute(module, "training", False)
+            for editor in self.editors:
+                editor.prepare(self)
+            return work()
+
+        return self._board.turns.run(lambda: surely(open_and_work, self.attachments.remove))
 
     def _open(self) -> None:
         board, attachments = self._board, self.attachments
@@ -197,7 +220,7 @@ class _Board:
 
         def follow(*args: Any, **kwargs: Any) -> object:
             scopes = self.active
-            if not scopes or scopes[0].is_private:
+            if not scopes or not scopes[0].is_followed:
                 return method(*args, **kwargs)
             result = stand_in(method, *args, **kwargs)
             if inspect.isgenerator(result):

@@ -67,6 +67,10 @@ class Tokenization:
         """The text of some ids, for people to read."""
         return "".join(f"{token} " for token in ids)
 
+    def decode_reply(self, ids: Sequence[int]) -> str:
+        """The text of some ids that the model wrote, without its special tokens."""
+        return self.decode(ids)
+
     def assistant_turns(self, ids: Sequence[int]) -> list[range]:
         """The positions of each assistant's turn in a line. Text that is not a chat has none."""
         raise _no_tokenizer("the assistant's turns")
@@ -121,6 +125,9 @@ class PretrainedTokenization(Tokenization):
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def decode_reply(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=True))
 
     def assistant_turns(self, ids: Sequence[int]) -> list[range]:
         return [] if self.template is None else self.template.assistant_turns(ids)

@@ -39,6 +39,7 @@ class Trace:
         make_clean: Gives the trace of the same batch without the edit.
         check_readout: Raises if the weights that make logits are no longer those of the pass.
         columns: Where each selector falls, which the traces of one batch share.
+        stacked_logits: Gives the logits at a column of each line, from one unembedding for several traces.
     """
 
     adapter: Adapter
@@ -50,6 +51,7 @@ class Trace:
     make_clean: "Callable[[], Trace] | None" = None
     check_readout: Callable[[], None] | None = None
     columns: dict[Positions, Int[Tensor, " line"]] = field(default_factory=dict)
+    stacked_logits: Callable[[Int[Tensor, " line"]], Tensor] | None = None
     _log_probs: dict[bytes, Tensor] = field(default_factory=dict, init=False)
     _writes: dict[str, Tensor] = field(default_factory=dict, init=False)
 
@@ -104,7 +106,9 @@ class Trace:
         Args:
             position: The token.
         """
-        return self._logits(self._chosen(position))
+        if self.stacked_logits is not None:
+            return self.stacked_logits(self.column(position))
+        return self.logits_of(self._chosen(position))
 
     def log_probs(self, position: Selection | None = None) -> Float[Tensor, "line d_vocab"]:
         """The log-probabilities of what follows one token in each line.
@@ -125,7 +129,7 @@ class Trace:
         """
         for part in where.nonzero().split(max(_LOGITS_AT_ONCE // self.adapter.tokenization.d_vocab, 1)):
             chosen = part[:, 0], part[:, 1]
-            yield chosen, self._logits(chosen).log_softmax(-1)
+            yield chosen, self.logits_of(chosen).log_softmax(-1)
 
     def writes(self, point: str | None = None) -> Float[Tensor, "line column ..."]:
         """The angle between the arriving and the leaving states, by token and then by slice, or by layer and head.
@@ -222,10 +226,15 @@ class Trace:
         arriving = leaving | {point: self.arriving[point][lines] for point in self.edited}
         clean = None if self.make_clean is None else self.clean.part(lines)
         make_clean = None if clean is None else lambda: clean
-        frame = self.frame.batch(lines)
-        return replace(self, frame=frame, arriving=arriving, leaving=leaving, make_clean=make_clean, columns={})
+        whole = replace(self, frame=self.frame.batch(lines), columns={}, stacked_logits=None)
+        return replace(whole, arriving=arriving, leaving=leaving, make_clean=make_clean)
 
-    def _logits(self, chosen: Chosen) -> Tensor:
+    def logits_of(self, chosen: Chosen) -> Float[Tensor, "chosen d_vocab"]:
+        """The logits at any tokens.
+
+        Args:
+            chosen: The line and the column of each.
+        """
         final = self.stored(self.adapter.stream[-1])
         if self.check_readout is not None:
             self.check_readout()

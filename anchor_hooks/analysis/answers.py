@@ -125,7 +125,8 @@ def _continued(trace: Trace, position: Positions | None, ids: Int[Tensor, "line 
         raise AnchorHooksError(f"With its answer a line has {longest} tokens, and this model takes {adapter.n_ctx}.")
 
     final = adapter.stream[-1]
-    continued = Trace(adapter, longer, *run_to(adapter, longer, [final], trace.editors))
+    keeps_graph = torch.is_grad_enabled() and trace.stored(final).requires_grad
+    continued = Trace(adapter, longer, *run_to(adapter, longer, [final], trace.editors, keeps_graph=keeps_graph))
     again = continued.stored(final)[torch.arange(len(column)), column]
     if again.isfinite().all() and not agree(again, trace.state(-1, position), again.dtype):
         raise AnchorHooksError(

@@ -20,6 +20,7 @@ from anchor_adapters.positions import Positions
 from anchor_adapters.running import passes_on_only_the_stream, run_to
 from anchor_adapters.scope import Editor, open_editors
 from anchor_adapters.trace import Trace
+from anchor_hooks.analysis.arms import check_stands_in
 from anchor_hooks.edits.plan import Plan
 
 _LOGITS_PER_BATCH = 2**27
@@ -56,6 +57,17 @@ class Job:
         read = read if read and adapter.is_causal else range(frame.real.shape[1])
         return Job(adapter, points, read, enclosing, bool(enclosing) or adapter.has_others_hooks())
 
+    @property
+    def most_tokens(self) -> int:
+        """How many tokens keep a slice's states in the processor's cache, and all that is kept within bounds."""
+        adapter = self.adapter
+        numbers = cpu.NUMBERS_IN_CACHE * (1 if adapter.W_E.is_cpu else 16)
+        return min(
+            numbers // adapter.width,
+            16 * numbers // (adapter.width * len(self.points)),  # a deep model has many slices to keep
+            _LOGITS_PER_BATCH // adapter.tokenization.d_vocab,
+        )
+
     def can_pack(self, frame: Frame) -> bool:
         """Whether the lines of `frame` can run in the model's own faster layout, which shows only the stream."""
         only_stream = all(point.name == STREAM for point in self.points)
@@ -87,11 +99,7 @@ class Batch:
         edit = plan.for_pass(self.frame, packing, masks)
         if not edit.actions:
             return self._clean_in(packing)
-        first = min(point.depth for point in edit.actions)
-        skips = first > 0 and not is_only_pass and not self.job.is_hooked
-        skips = skips and (packing is not None or passes_on_only_the_stream(self.adapter, self.frame))
-        earlier = self._clean_in(packing).leaving if skips else {}
-        start = (first, earlier[Point(STREAM, first)]) if skips else None
+        earlier, start = ({}, None) if is_only_pass else self.start_at(min(at.depth for at in edit.actions), packing)
         editors = (*self.job.enclosing, plan)
         if packing is None:
             arriving, leaving = run_to(self.adapter, self.frame, self.job.points, editors, start)
@@ -100,6 +108,22 @@ class Batch:
         trace = self._trace(earlier | arriving, earlier | leaving, editors, packing)
         trace.make_clean = partial(self._clean_in, packing)
         return trace
+
+    def start_at(self, depth: int, packing: Packing | None = None) -> tuple[ByPoint, tuple[int, Tensor] | None]:
+        """The clean states, and the `start` of a pass that takes them up at a slice. Nothing if it must run whole."""
+        if (
+            not depth
+            or self.job.is_hooked
+            or (packing is None and not passes_on_only_the_stream(self.adapter, self.frame))
+        ):
+            return {}, None
+        earlier = self._clean_in(packing).leaving
+        return earlier, (depth, earlier[Point(STREAM, depth)])
+
+    def can_stack(self, plan: Plan) -> bool:
+        """Whether `plan` may share a pass with others. Hooks would see that, and a packed pass is faster alone."""
+        is_own = plan.adapter.model is self.adapter.model and not self.job.is_hooked
+        return is_own and (self._packing is None or not self._can_pack(plan, plan.masks(self.frame)))
 
     def _clean_in(self, packing: Packing | None) -> Trace:
         if packing not in self._clean:
@@ -120,13 +144,7 @@ class Batch:
         return all(mask is None or self._packing.can_arrange(mask) for mask in masks)
 
     def _on_other_model(self, other: Adapter) -> Trace:
-        if self.job.is_hooked:
-            raise AnchorHooksError("This model has hooks on it, which the other model in the sweep would lack.")
-        if not other.tokenization.reads_alike(self.frame.tokenization, self.frame.ids.unique().tolist()):
-            raise AnchorHooksError(
-                f"{other.name} has another vocabulary than {self.adapter.name}, so it is no edit of it. "
-                "Give both as `models`."
-            )
+        check_stands_in(other, self.adapter, self.frame, self.job.is_hooked)
         points = [*other.stream, *(point for point in self.job.points if point.name != STREAM)]
         trace = Batch(Job.of(other, self.frame, points, self.job.read), replace(self.frame, stop=None)).clean()
         return replace(trace, make_clean=self.clean)
@@ -174,14 +192,7 @@ def _restore_modes(grad: bool, threads: int) -> None:
 
 def _batch_size(job: Job, lines: int, threads: int, plans: Sequence[Plan]) -> int:
     """Equal batches that fit the cache, as many for each thread."""
-    adapter = job.adapter
-    numbers = cpu.NUMBERS_IN_CACHE * (1 if adapter.W_E.is_cpu else 16)
-    most_tokens = min(
-        numbers // adapter.width,
-        16 * numbers // (adapter.width * len(job.points)),  # a deep model has many slices to keep
-        _LOGITS_PER_BATCH // adapter.tokenization.d_vocab,
-    )
-    full_batches = lines / max(most_tokens // job.read.stop, 1)
+    full_batches = lines / max(job.most_tokens // job.read.stop, 1)
     if any(isinstance(plan, Plan) and plan.mixes_lines for plan in (*job.enclosing, *plans)):
         if full_batches > _MOST_BATCHES_AS_ONE:
             raise AnchorHooksError(

@@ -30,7 +30,7 @@ def projection_write(states: States, subspace: Subspace, strength: float | Tenso
 def contract_errors(trace: Trace, editors: Sequence[Editor]) -> Float[Tensor, "line clause"]:
     """Each line's worst error in each clause, and NaN in a line whose states are not finite.
 
-    Sites where several operators meet, or whose operator has no closed form, are held to neither clause.
+    Sites where several operators meet, or whose operator has a condition or no closed form, are held to neither clause.
     """
     actions: dict[Point, Actions] = {}
     for plan in (editor for editor in editors if isinstance(editor, Plan)):
@@ -53,10 +53,10 @@ def contract_errors(trace: Trace, editors: Sequence[Editor]) -> Float[Tensor, "l
 
 def _promised_writes(states: Tensor, actions: Actions) -> Tensor:
     writes = torch.full(states.shape[:-1], _SKIPPED, device=states.device)
-    for operator, site in actions:
+    for operator, site, _, gates in actions:
         head = (...,) if site.point.head is None else (slice(None), slice(None), site.point.head)
         own = torch.full_like(writes[head], _NO_CLOSED_FORM)
-        if isinstance(operator, Project) and site.subspace.is_orthogonal:
+        if isinstance(operator, Project) and site.subspace.is_orthogonal and not gates:
             formula = projection_write(states[head], site.subspace, operator.strength).float()
             own = formula.where(writes[head] == _SKIPPED, own)
         writes[head] = own if site.selected is None else own.where(site.selected, writes[head])

@@ -39,6 +39,23 @@ class StreamFit(dict[Key, Fitter]):
         """
         return {key: fitter.ridge(penalty) for key, fitter in self.items()}
 
+    def inlp(self, rounds: int = 8, penalty: float = 1e-2) -> dict[Key, Subspace]:
+        """`Fitter.inlp` of each.
+
+        Args:
+            rounds: How many probes to fit.
+            penalty: The weight on each probe's summed squares.
+        """
+        return {key: fitter.inlp(rounds, penalty) for key, fitter in self.items()}
+
+    def pca(self, rank: int = 1) -> dict[Key, Subspace]:
+        """`Fitter.pca` of each.
+
+        Args:
+            rank: How many components to take.
+        """
+        return {key: fitter.pca(rank) for key, fitter in self.items()}
+
     def leace(self, shrinkage: float | None = None, *, jitter: float | None = None) -> dict[Key, Subspace]:
         """`Fitter.leace` of each.
 
@@ -69,7 +86,7 @@ def fit(
     attention_mask: Array | None = None,
     batch_size: int | None = None,
 ) -> StreamFit:
-    """Gather the moments of labelled states, from which `.diff_in_means()`, `.ridge()` and `.leace()` follow.
+    """Gather the moments of labelled states, from which `.diff_in_means()`, `.leace()` and the other fits follow.
 
     Booleans, integers and strings are classes, and floats are quantities. An array may have one more axis, for several
     quantities. What is labelled -100, NaN or None is left out, and so are pads.

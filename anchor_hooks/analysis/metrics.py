@@ -163,13 +163,19 @@ def kl(position: Selection | None = None) -> Metric:
     return Metric(measure, units="nats")
 
 
-def loss() -> Metric:
-    """The mean cross-entropy of each line's next tokens."""
+def loss(positions: Selection | None = None) -> Metric:
+    """The mean cross-entropy of each line's next tokens.
+
+    Args:
+        positions: The tokens whose predictions count, such as "assistant". By default, all.
+    """
+    at = _parsed(positions) or EVERYWHERE
 
     def measure(trace: Trace) -> Tensor:
         frame = trace.frame
         following = frame.ids.masked_scatter(frame.real, frame.ids[frame.real].roll(-1))
-        has_next = (frame.real & (frame.position < frame.lengths[:, None] - 1))[:, frame.window]
+        counted = frame.real if at is EVERYWHERE else at.select(frame)
+        has_next = (counted & (frame.position < frame.lengths[:, None] - 1))[:, frame.window]
         surprise = torch.zeros(has_next.shape, device=has_next.device)
         for chosen, log_probs in trace.log_probs_in_parts(has_next):
             surprise[chosen] = -log_probs.gather(1, following[chosen][:, None])[:, 0].to(surprise)

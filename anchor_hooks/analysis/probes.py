@@ -17,20 +17,24 @@ from anchor_adapters.cache_reading import trace_of
 from anchor_adapters.errors import AnchorHooksError, brief, is_whole, real_number, whole_number
 from anchor_adapters.inputs import Array
 from anchor_adapters.points import Point, dims_at, point_name
+from anchor_adapters.positions import Selection
+from anchor_hooks.analysis.classes import Classes
 from anchor_hooks.analysis.labelling import coordinates_of
 from anchor_hooks.subspaces.labels import parse_labels
 from anchor_hooks.subspaces.moments import finite_array
 
 MAX_FOLDS = 256
+_FOLDS_FOR_CLASSES = 5
 
 
 @torch.no_grad()
 def probe_map(
     cache: ActivationCache,
     targets: Array | Mapping[str, Array],
-    folds: str | int | Array = "strict",
+    folds: str | int | Array | None = None,
     penalty: float = 1e-2,
     *,
+    position: Selection | None = None,
     point: str | None = None,
     attention_mask: Array | None = None,
 ) -> xr.Dataset:
@@ -39,19 +43,25 @@ def probe_map(
     Args:
         cache: Any cache.
         targets: `[line]`, `[line, channel]` or `[line, target, channel]`, as an array, a DataArray, or a dict of arrays
-            by target. A line with a target of -100 or NaN is left out.
+            by target. Or a class for each line, as text or as booleans. A line with -100, NaN or None is left out.
         folds: A number of interleaved folds, each line's fold label, or "strict": to score a channel at a value, leave
-            out of the fit every line where any target has that value in that channel.
+            out of the fit every line where any target has that value in that channel. By default that, but for classes
+            five folds, among which each class is dealt out in order.
         penalty: The weight on a probe's summed squares.
+        position: One token in each line, such as -1. The result then has no positions.
         point: A point inside the blocks. The result is then by layer and head in place of slice.
         attention_mask: Which of the cache's tokens are real, if it doesn't know.
 
     Returns:
-        `r2` by (slice, position, ...), and the out-of-fold `prediction` by (slice, position, line, ...).
+        `r2` by (slice, position, ...), and the out-of-fold `prediction` by (slice, position, line, ...). For
+        classes, each is a channel of 0 or 1, and there is also the `accuracy` of the highest, as a mean over classes.
     """
     name, penalty = point_name(point), real_number("penalty", penalty, 1e-12)
     trace = trace_of(cache, attention_mask, name)
-    labelled = _labelled_targets(targets, len(trace.frame.real))
+    classes = Classes.among(targets)
+    labelled = _labelled_targets(targets if classes is None else classes.as_targets(targets), len(trace.frame.real))
+    if folds is None:
+        folds = "strict" if classes is None else classes.dealt(_FOLDS_FOR_CLASSES)
     values = parse_labels(labelled.values)
     if not (has_targets := torch.from_numpy(values.given_over(1))).any():
         raise AnchorHooksError("Every line has a target of NaN or -100, so there is nothing to decode.")
@@ -62,7 +72,11 @@ def probe_map(
     heads = range(trace.adapter.n_heads) if name == "z" else [None]
     points = [Point(name, depth, head) for depth in trace.depths(name) for head in heads]
     states = [trace.frame.by_position(trace.stored(each), 0.0) for each in points]
-    lengths = trace.frame.lengths.cpu().where(has_targets, 0)
+    lengths = trace.frame.lengths.cpu()
+    if position is not None:
+        lines, columns = torch.arange(len(lengths)), trace.column(position).cpu()
+        states, lengths = [trace.stored(each)[lines, columns][:, None] for each in points], torch.ones_like(lengths)
+    lengths = lengths.where(has_targets, 0)
     r2, predictions = _probe_every_site(states, lengths, y.flatten(1), _schemes(y, folds), penalty)
 
     site = (*dims_at(name), "position")
@@ -72,7 +86,11 @@ def probe_map(
         "r2": ((*site, *labelled.dims[1:]), r2.reshape(shape + labelled.shape[1:]).numpy()),
         "prediction": ((*site, *labelled.dims), predictions.reshape(shape + labelled.shape).numpy()),
     }
-    return xr.Dataset(variables, coords).assign_coords(labelled.coords)
+    if position is not None:
+        coords = {key: each for key, each in coords.items() if each[0] != "position"}
+    result = xr.Dataset(variables, coords).assign_coords(labelled.coords)
+    result = result if position is None else result.squeeze("position")
+    return result if classes is None else result.assign(accuracy=classes.accuracy(result.prediction))
 
 
 def _probe_every_site(

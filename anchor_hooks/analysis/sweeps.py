@@ -1,9 +1,8 @@
 """Many edits on many models, to one labelled result."""
 
-import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,41 +15,21 @@ from anchor_adapters.errors import AnchorHooksError, brief
 from anchor_adapters.frame import Frame
 from anchor_adapters.inputs import Array, Lines, is_tokenizer_output
 from anchor_adapters.trace import Trace, answer_position
+from anchor_hooks.analysis.arms import Arms, Axes, check_distinct, listed, listed_arms, plan_of
 from anchor_hooks.analysis.batching import Batch, Job, in_batches
 from anchor_hooks.analysis.labelling import DEPTH_DIMS, Coordinates, coordinates, labelled, measured
 from anchor_hooks.analysis.metrics import EVERYWHERE, Metric
+from anchor_hooks.analysis.stacks import each_trace
 from anchor_hooks.edits.attaching import points_to_keep
-from anchor_hooks.edits.edit import Edit, as_edit
 from anchor_hooks.edits.plan import Plan
 
-Arm = Edit | Model | Callable[[Model], Edit | Model | None] | None
-"""An edit, None for the clean pass, another model, or a function from the model to one of those."""
 Metrics = Mapping[str, Metric | Callable[[Trace], Array]]
-Axes = dict[str, list[Hashable]]
-Item = TypeVar("Item")
-
-
-class Grid:
-    """An edit for each combination of settings, which become dimensions of a sweep's result.
-
-        ah.Grid(lambda depth, strength: ah.Project(sub, strength).at(depth), depth=range(5), strength=[0.5, 1])
-
-    Args:
-        make: Takes one value of each setting by name, and returns the edit.
-        **settings: The values of each. Give them as a dict to label them.
-    """
-
-    def __init__(self, make: Callable[..., Arm], /, **settings: Iterable[object]) -> None:
-        options = {name: _by_label(name, each, lambda value: value) for name, each in settings.items()}
-        self.axes: Axes = {name: list(each) for name, each in options.items()}
-        combinations = itertools.product(*(each.values() for each in options.values()))
-        self.edits = [make(**dict(zip(options, values, strict=True))) for values in combinations]
 
 
 def sweep(
     models: Model | Sequence[Model] | Mapping[Hashable, Model],
     tokens: Lines | Mapping[str, Lines],
-    edits: Arm | Grid | Sequence[Arm] | Mapping[str, Arm],
+    edits: Arms,
     metrics: Metrics | Mapping[str, Metrics],
     *,
     attention_mask: Array | Mapping[str, Array] | None = None,
@@ -68,24 +47,21 @@ def sweep(
         metrics: A dict of `ah.metrics`, or of functions from an `ah.Trace` to `[line, ...]`. For several inputs, a
             dict of those by the same names.
         attention_mask: Which of the ids are real. For several inputs, a dict.
-        batch_size: How many lines to run at a time. By default, as many as is fastest.
+        batch_size: How many lines to run at a time, counting each once for every edit that is stacked with it. By
+            default, as many as is fastest.
         progress: Whether to show a progress bar.
 
     Returns:
         A variable for each metric, over (model, edit, line, ...).
     """
     axes: Axes = {}
-    each_model: list[Model] = _listed("model", models, lambda model: adapt(model).name, axes)
-    if isinstance(edits, Grid):
-        each_edit = edits.edits
-        axes |= edits.axes
-    else:
-        each_edit = _listed("edit", edits, _edit_label, axes)
+    each_model: list[Model] = listed("model", models, lambda model: adapt(model).name, axes)
+    each_edit = listed_arms(edits, axes)
 
     inputs = _inputs(tokens, metrics, attention_mask, axes, (len(each_model), len(each_edit)))
     for number, model in enumerate(each_model):
         adapter = adapt(model)
-        plans = [_plan(model, adapter, edit) for edit in each_edit]
+        plans = [plan_of(model, adapter, edit) for edit in each_edit]
         for table in inputs:
             table.fill(number, adapter, plans, batch_size, progress)
     arrays = [array for table in inputs for array in table.arrays(axes)]
@@ -122,18 +98,22 @@ class _Table:
             return {key: measured(key, metric, trace) for key, metric in self.metrics.items()}
 
         def work(batch: Batch) -> tuple[Frame, list[dict[str, np.ndarray]]]:
-            return batch.frame, [measure(batch.edited(plan)) for plan in plans]
+            by_edit: dict[int, dict[str, np.ndarray]] = {}
+            for number, trace in each_trace(batch, plans, batch_size):
+                by_edit[number] = measure(trace)
+                del trace  # before the next one is made
+                bar.update(len(batch.frame.real))
+            return batch.frame, [by_edit[number] for number in range(len(plans))]
 
         def take(result: tuple[Frame, list[dict[str, np.ndarray]]]) -> None:
             part, by_edit = result
             for edit, by_metric in enumerate(by_edit):
                 for key, values in by_metric.items():
                     self._store(key, (model, edit, part.lines), values, len(frame.real))
-            bar.update(len(part.real))
 
         points = points_to_keep(adapter, {str(metric.point) for metric in self.metrics.values()})
         read = self._columns_read(frame) if all(plan.tokenwise for plan in plans) else None
-        with tqdm(total=len(frame.real), desc=adapter.name, unit="line", disable=not progress) as bar:
+        with tqdm(total=len(frame.real) * len(plans), desc=adapter.name, unit="line", disable=not progress) as bar:
             in_batches(Job.of(adapter, frame, points, read), frame, work, take, batch_size, plans)
 
     def arrays(self, axes: Axes) -> Iterable[xr.DataArray]:
@@ -181,8 +161,7 @@ def _inputs(tokens: object, metrics: object, mask: object, axes: Axes, shape: tu
         tables = [_Table(name, tokens[name], (mask or {}).get(name), metrics[name], shape) for name in tokens]
     dims = {dim for table in tables for metric in table.metrics.values() for dim in metric.dims}
     names = ["role", *axes, *dims, *(name for table in tables for name in (table.name, *table.metrics))]
-    if clashes := [name for name in names if names.count(name) > 1]:
-        raise AnchorHooksError(f"{clashes[0]!r} names two things among the metrics, inputs and dimensions. Rename one.")
+    check_distinct(names, "metrics, inputs")
     return tables
 
 
@@ -195,38 +174,3 @@ def _one_at_a_time(function: Callable[[Trace], Array]) -> Callable[[Trace], Arra
             return function(trace)
 
     return measure
-
-
-def _listed(dim: str, given: object, label: Callable[[Item], object], axes: Axes) -> list[Item]:
-    """The values of a dict or a list, whose labels go in `axes`; or a single value, which gets no dimension."""
-    if not isinstance(given, Mapping | list | tuple):
-        return [cast(Item, given)]
-    by_label = _by_label(f"{dim}s", given, label)
-    axes[dim] = list(by_label)
-    return list(by_label.values())
-
-
-def _edit_label(edit: Arm) -> str:
-    return "clean" if edit is None else getattr(edit, "__name__", repr(edit))
-
-
-def _by_label(name: str, given: object, label: Callable[[Item], object]) -> dict[Hashable, Item]:
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        raise AnchorHooksError(f"{name} must be a list or a dict of values, not {brief(given)}.")
-    pairs = list(given.items()) if isinstance(given, Mapping) else [(label(value), value) for value in given]
-    items: list[tuple[Hashable, Item]] = [(_as_coordinate(key), value) for key, value in pairs]
-    if not items:
-        raise AnchorHooksError(f"{name} is empty.")
-    if len(dict(items)) < len(items):  # nothing is dropped for want of a name
-        return {f"{number}: {key}": value for number, (key, value) in enumerate(items)}
-    return dict(items)
-
-
-def _as_coordinate(label: object) -> Hashable:
-    return label if isinstance(label, str | int | float | np.number) else str(label)
-
-
-def _plan(model: Model, adapter: Adapter, arm: Arm) -> Plan:
-    made = arm(model) if callable(arm) and not isinstance(arm, Model) else arm
-    return as_edit(None).plan(made) if isinstance(made, Model) else as_edit(made).plan(adapter)

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from anchor_adapters.base import Adapter
+from anchor_adapters.decoding import decoded
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.inputs import Lines, as_python, frame_of
 from anchor_adapters.scope import Scope
@@ -103,16 +105,11 @@ def _continued(
 def _sample(adapter: Adapter, prompts: Sequence[Line], length: int, generator: torch.Generator) -> list[Line]:
     frame, eos = framed(adapter, prompts, padding_side="left"), adapter.tokenization.eos
 
-    def write() -> list[Line]:
-        decode, tokens, real = adapter.decoder(), frame.ids, frame.real
-        for _ in range(length):
-            logits = decode(tokens, real).float()
-            if eos is not None and eos < logits.shape[1]:
-                logits[:, eos] = -torch.inf
-            best = logits.topk(min(_TOP_K, logits.shape[1]))
-            drawn = torch.multinomial(best.values.softmax(1).cpu(), 1, generator=generator)
-            tokens = torch.cat([tokens, best.indices.gather(1, drawn.to(tokens.device))], dim=1)
-            real = F.pad(real, (0, 1), value=True)
-        return list(tokens[:, frame.shape[1] :].cpu())
+    def choose(logits: Tensor) -> Tensor:
+        if eos is not None and eos < logits.shape[1]:
+            logits[:, eos] = -torch.inf
+        best = logits.topk(min(_TOP_K, logits.shape[1]))
+        drawn = torch.multinomial(best.values.softmax(1).cpu(), 1, generator=generator)
+        return best.indices.gather(1, drawn.to(logits.device))[:, 0]
 
-    return Scope(adapter).run(frame, write)
+    return list(Scope(adapter).run(frame, lambda: decoded(adapter.decoder(), frame, length, choose)).cpu())

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import torch
@@ -16,13 +16,15 @@ from anchor_adapters.geometry import States, dot, widened
 from anchor_adapters.hf.named_hooks import NamedHook
 from anchor_adapters.inputs import Array, Lines
 from anchor_adapters.io.container import Format, target_for
-from anchor_adapters.io.files import Location, PathLike, reading, write_atomically
-from anchor_adapters.io.values import Storable, decode, encode
+from anchor_adapters.io.files import PathLike, write_atomically
+from anchor_adapters.io.values import Storable, encode
 from anchor_adapters.points import Point
 from anchor_adapters.positions import Selection
 from anchor_hooks.edits import attaching
 from anchor_hooks.edits.attaching import AnyModel
-from anchor_hooks.edits.placement import Indices, Placed
+from anchor_hooks.edits.conditions import Condition, Reading
+from anchor_hooks.edits.control_vectors import ControlVectors, write_control_vectors
+from anchor_hooks.edits.placement import Indices, Placed, Subspaces
 from anchor_hooks.edits.plan import Plan, Site
 from anchor_hooks.subspaces.subspace import Subspace
 
@@ -57,6 +59,32 @@ class Edit(ABC):
             heads: At `"z"`, the attention heads.
         """
 
+    def when(
+        self,
+        subspace: Subspaces,
+        *,
+        above: float | None = None,
+        below: float | None = None,
+        reads: Reading = "alignment",
+    ) -> "Edit":
+        """The same edit, but only for the states that pass a test. Others are left exactly as they are.
+
+            ah.Steer(refusal, 1, unit="gap").when(harm, above=0.2)
+
+        Each state is tested where the edit acts, as it arrives at this edit. A second `when` must hold as well.
+
+        Args:
+            subspace: What to read: one subspace, or a dict of them as a fit gives.
+            above: What the reading must exceed.
+            below: What it must stay under.
+            reads: The "alignment", or the "coefficient", which for an SAE feature is its activation.
+        """
+        steps = [
+            replace(step, conditions=(*step.conditions, Condition(subspace, above, below, reads, steps_back=number)))
+            for number, step in enumerate(self.steps)
+        ]
+        return steps[0] if len(steps) == 1 else Chain(tuple(steps))
+
     def __rshift__(self, other: "Edit") -> "Chain":
         return Chain(self.steps + other.steps) if isinstance(other, Edit) else NotImplemented
 
@@ -90,9 +118,15 @@ class Edit(ABC):
     def save(self, path: PathLike) -> None:
         """Write the whole edit to one safetensors file, for `ah.load_edit`.
 
+        A name that ends in .gguf gives a control vector for llama.cpp instead. That holds only `Steer`s of the stream,
+        at every position, from slice 2 on.
+
         Args:
-            path: A local file. It may replace an earlier edit, and nothing else.
+            path: A local file. It may replace an earlier file of its kind, and nothing else.
         """
+        if str(path).lower().endswith(".gguf"):
+            write_control_vectors(path, _summed([step.control_vectors() for step in self.steps]))
+            return
         tensors: dict[str, Tensor] = {}
         document = {"steps": encode(self.steps, tensors)}
         write_atomically({target_for("edit", path): EDIT_FORMAT.pack(document, tensors)})
@@ -114,9 +148,11 @@ class Operator(Placed, Edit, Storable):
 
     Args:
         keep_norm: Whether to restore each state's length afterwards, as the nGPT's stream always does.
+        conditions: What `when` has added.
     """
 
     keep_norm: bool = field(default=False, kw_only=True)
+    conditions: tuple[Condition, ...] = field(default=(), kw_only=True, repr=False)
 
     tokenwise: ClassVar[bool] = False
     """Set this if a state's fate depends on that state alone. A sweep may then compute equal states once."""
@@ -151,6 +187,13 @@ class Operator(Placed, Edit, Storable):
         if site.selected is None:
             return moved
         return torch.where(site.selected.to(states.device)[..., None], moved, states)
+
+    def control_vectors(self) -> ControlVectors:
+        """What this adds at each slice, if that is all that it does."""
+        raise AnchorHooksError(f"A control vector only adds, so it can't hold a {type(self).__name__}. Save a Steer.")
+
+    def __repr__(self) -> str:
+        return ".".join([super().__repr__(), *map(repr, self.conditions)])
 
     def _checked(self, moved: object, states: Tensor) -> Tensor:
         if not isinstance(moved, Tensor) or moved.shape != states.shape:
@@ -191,19 +234,15 @@ def as_edit(edit: object) -> Edit:
     return Chain(()) if edit is None else edit
 
 
-def load_edit(path: PathLike) -> Edit:
-    """Open an edit written by `edit.save`. If it holds an operator or a selector of your own, import that first.
-
-    Args:
-        path: A file, as a path or an fsspec URL.
-    """
-    location = Location.of(path)
-    with reading(location), location.on_disk() as file:
-        document, tensors = EDIT_FORMAT.read(file)
-        steps = decode(document["steps"], tensors)
-        if not isinstance(steps, tuple) or not steps or not all(isinstance(step, Operator) for step in steps):
-            raise AnchorHooksError("it lists no operators.")
-        return steps[0] if len(steps) == 1 else Chain(steps)
+def _summed(parts: list[ControlVectors]) -> ControlVectors:
+    total: dict[int, Tensor] = {}
+    for index, vector in (item for part in parts for item in part.items()):
+        if len(vector) != len(next(iter(total.values()), vector)):
+            raise AnchorHooksError("This edit's directions differ in width, so they can't be for one model.")
+        total[index] = vector.cpu() + total.get(index, 0)
+    if not total:
+        raise AnchorHooksError("This edit adds nothing at any slice, so there is no control vector to save.")
+    return total
 
 
 def _rescaled(moved: States, states: States, to_unit: bool) -> States:

@@ -48,14 +48,9 @@ class SubspaceOperator(Operator):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(subspace=parse_subspaces(self.subspace))
-        self._set(**{name: _number(name, getattr(self, name), *bounds) for name, bounds in self.ranges.items()})
-        for subspace in each_subspace(self.subspace):
-            if self.needs_direction and (subspace.rank > 1 or not subspace.is_orthogonal):
-                raise AnchorHooksError(
-                    f"{type(self).__name__} needs one orthogonal direction, and {subspace} is "
-                    f"{'of higher rank' if subspace.rank > 1 else 'oblique or has a mean'}. "
-                    "Use Project, or take a direction with Subspace.from_vectors(subspace.basis[0])."
-                )
+        self._set(**{name: setting(name, getattr(self, name), *bounds) for name, bounds in self.ranges.items()})
+        for subspace in each_subspace(self.subspace) if self.needs_direction else ():
+            check_direction(type(self).__name__, subspace)
 
     def resolve(self, adapter: Adapter) -> Mapping[Point, Subspace | None]:
         subspaces = self.subspaces(self.subspace, adapter, self.reads_cosine or self.keep_norm)
@@ -151,23 +146,25 @@ class Repel(SubspaceOperator):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Steer(SubspaceOperator):
-    """Add a multiple of a direction.
+class Clamp(SubspaceOperator):
+    """Set each state's coefficient, whatever it was. At 0 this is `Project`.
+
+    Where lengths are restored afterwards, as on the nGPT, that scales the coefficient too.
 
     Args:
-        subspace: One orthogonal direction, or a dict of them.
-        amount: The length to add.
+        subspace: One subspace, or a dict of them as a fit gives.
+        value: The coefficient of each of its directions. For an SAE feature, its activation.
     """
 
-    amount: Number
+    value: Number
 
-    tokenwise = needs_direction = True
+    tokenwise = True
     reads_cosine = False
-    ranges: ClassVar = {"amount": ()}
+    ranges: ClassVar = {"value": ()}
 
     def move(self, states: States, site: Site) -> States:
         states = widened(states)
-        return states + self.amount * site.subspace.like(states).basis[0]
+        return site.subspace.add(states, self.value - site.subspace.coefficients(states))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -192,7 +189,18 @@ class Apply(Operator):
         return self._checked(self.fn(states.clone()), states)
 
 
-def _number(name: str, value: object, *bounds: float) -> Number:
+def check_direction(operator: str, subspace: Subspace) -> None:
+    """Refuse any subspace but one orthogonal direction."""
+    if subspace.rank > 1 or not subspace.is_orthogonal:
+        raise AnchorHooksError(
+            f"{operator} needs one orthogonal direction, and {subspace} is "
+            f"{'of higher rank' if subspace.rank > 1 else 'oblique or has a mean'}. "
+            "Use Project, or take a direction with Subspace.from_vectors(subspace.basis[0])."
+        )
+
+
+def setting(name: str, value: object, *bounds: float) -> Number:
+    """One number within any `bounds`. It stays a tensor if it is being learned."""
     if not isinstance(value, Tensor) or value.numel() != 1:
         return real_number(name, value, *bounds)
     checked = real_number(name, value.item(), *bounds)

@@ -12,7 +12,7 @@ from anchor_adapters.base import Adapter
 from anchor_adapters.cache_reading import trace_of
 from anchor_adapters.errors import AnchorHooksError, whole_number
 from anchor_adapters.frame import Frame
-from anchor_adapters.geometry import States, linear, widened
+from anchor_adapters.geometry import States, widened
 from anchor_adapters.io.values import Storable
 from anchor_adapters.points import STREAM, Point
 from anchor_adapters.positions import MAX_TERMS, Not, Positions, Selector, Term, select_term
@@ -153,7 +153,7 @@ class Patch(Operator):
         if site.given_subspace is None:
             return taken
         states = widened(states)
-        return site.subspace.add(states, linear(widened(taken) - states, site.subspace.like(states).dual))
+        return site.subspace.add(states, site.subspace.coefficients(taken) - site.subspace.coefficients(states))
 
     def stored_fields(self) -> dict[str, object]:
         """Without the states that it never reads."""

@@ -88,9 +88,9 @@ class Placed:
         if name == STREAM and self.layers is not None:
             raise AnchorHooksError("layers= needs a point=, such as 'mlp_out'. For the residual stream, use slices=.")
         if name == STREAM:
-            return [adapter.point(name, index) for index in _chosen("slices", self.slices, len(adapter.slices))]
-        layers = _chosen("layers", self.layers, len(adapter.blocks))
-        heads = _chosen("heads", self.heads, adapter.n_heads) if name == "z" else [None]
+            return [adapter.point(name, index) for index in chosen_indices("slices", self.slices, len(adapter.slices))]
+        layers = chosen_indices("layers", self.layers, len(adapter.blocks))
+        heads = chosen_indices("heads", self.heads, adapter.n_heads) if name == "z" else [None]
         points = [adapter.point(name, layer, head) for layer in layers for head in heads]
         for point in points:
             width_at(adapter, point)
@@ -158,7 +158,8 @@ class Placed:
         place: list[str] = []
         for each in sorted(fields(self), key=lambda each: each.kw_only is True):
             value = getattr(self, each.name)
-            if each.default is not MISSING and isinstance(value, float | bool | None) and value == each.default:
+            is_plain = isinstance(value, float | bool | str | None)
+            if not each.repr or (each.default is not MISSING and is_plain and value == each.default):
                 continue
             shown = getattr(value, "__name__", None) or repr(list(value) if isinstance(value, tuple) else value)
             named = shown if each.name in ("subspace", "fn", "cache") else f"{each.name}={shown}"
@@ -215,7 +216,7 @@ def _parse_indices(name: str, given: object) -> tuple[int, ...] | slice | None:
     return tuple(int(item) for item in items if is_whole(item))
 
 
-def _chosen(name: str, indices: Indices | None, count: int) -> list[int]:
+def chosen_indices(name: str, indices: Indices | None, count: int) -> list[int]:
     """In order, and each once. One that is out of range stays, for `Adapter.point` to name."""
     if isinstance(indices, tuple):
         return sorted({index + count if -count <= index < 0 else index for index in indices})

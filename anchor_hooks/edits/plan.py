@@ -15,6 +15,7 @@ from anchor_adapters.packing import Packing
 from anchor_adapters.points import STREAM, Point
 from anchor_adapters.positions import Positions
 from anchor_adapters.scope import Editor
+from anchor_hooks.edits.conditions import Condition
 from anchor_hooks.subspaces.subspace import Subspace
 
 
@@ -57,6 +58,10 @@ class Step(Protocol):
     def mixes_lines(self) -> bool:
         """Whether a line's fate may depend on the other lines."""
 
+    @property
+    def conditions(self) -> Sequence[Condition]:
+        """What a state must pass, to be acted on."""
+
     def resolve(self, adapter: Adapter) -> Mapping[Point, Subspace | None]:
         """The points that it acts on, each with its subspace."""
 
@@ -64,7 +69,21 @@ class Step(Protocol):
         """The states that leave it."""
 
 
-Actions = list[tuple[Step, Site]]
+class Action(NamedTuple):
+    """One operator at one site.
+
+    Attributes:
+        step: Its place in the edit.
+        gates: Its conditions, each with its subspace here.
+    """
+
+    operator: Step
+    site: Site
+    step: int
+    gates: list[tuple[Condition, Subspace]]
+
+
+Actions = list[Action]
 
 
 class Plan(Editor):
@@ -73,6 +92,10 @@ class Plan(Editor):
     def __init__(self, operators: Sequence[Step], adapter: Adapter) -> None:
         self.adapter, self.operators = adapter, operators
         self._resolved = [operator.resolve(adapter) for operator in operators]
+        self._gates = [
+            [(condition, condition.resolve(adapter, points)) for condition in operator.conditions]
+            for operator, points in zip(operators, self._resolved, strict=True)
+        ]
         self.points = dict.fromkeys(point.whole for subspaces in self._resolved for point in subspaces).keys()
         self.selectors = [operator.positions for operator in operators if operator.positions is not None]
         self.tokenwise = all(operator.tokenwise for operator in operators)
@@ -102,14 +125,15 @@ class Plan(Editor):
         """What the plan does in a pass whose states may have a `packing`. Give `masks` if you have them already."""
         actions: dict[Point, Actions] = {}
         masks = self.masks(frame) if masks is None else masks
-        for operator, subspaces, mask in zip(self.operators, self._resolved, masks, strict=True):
+        for step, (operator, subspaces, mask) in enumerate(zip(self.operators, self._resolved, masks, strict=True)):
             if mask is not None and not mask.any():
                 continue
             selected = None if mask is None or mask.all() else mask if packing is None else packing.arrange(mask)
             for point, subspace in subspaces.items():
                 on_sphere = self.adapter.on_sphere and point.name in (STREAM, "resid_mid")
                 site = Site(point, subspace, frame, selected, on_sphere)
-                actions.setdefault(point.whole, []).append((operator, site))
+                gates = [(condition, by_point[point]) for condition, by_point in self._gates[step]]
+                actions.setdefault(point.whole, []).append(Action(operator, site, step, gates))
         return Pass(actions)
 
 
@@ -124,7 +148,7 @@ class Pass:
         if not actions:
             return states
         runs = cpu.cache_sized(states)
-        if len(runs) > 1 and not states.requires_grad and all(operator.tokenwise for operator, _ in actions):
+        if len(runs) > 1 and not states.requires_grad and all(each.operator.tokenwise for each in actions):
             return torch.cat([_act(_narrowed(actions, lines), states[lines]) for lines in runs])
         return _act(actions, states)
 
@@ -145,19 +169,29 @@ def _check_cached_part(positions: Positions, frame: Frame, earlier: Frame | None
 
 
 def _act(actions: Actions, states: Tensor) -> Tensor:
-    if actions[0][1].point.head is None:
-        for operator, site in actions:
-            states = operator.act(states, site)
-        return states
-    heads = dict(enumerate(states.unbind(2)))
-    for operator, site in actions:
-        assert site.point.head is not None
-        heads[site.point.head] = operator.act(heads[site.point.head], site)
-    return torch.stack(list(heads.values()), dim=2)
+    if actions[0].site.point.head is None:
+        return _in_turn(actions, states)
+    heads = [
+        _in_turn([action for action in actions if action.site.point.head == head], head_states)
+        for head, head_states in enumerate(states.unbind(2))
+    ]
+    return torch.stack(heads, dim=2)
+
+
+def _in_turn(actions: Actions, states: Tensor) -> Tensor:
+    arrived: dict[int, Tensor] = {}
+    for operator, site, step, gates in actions:
+        arrived[step] = states
+        for condition, subspace in gates:
+            first_covered = min(each for each in arrived if each >= step - condition.steps_back)
+            passes = condition.holds(arrived[first_covered].detach(), subspace)
+            site = site._replace(selected=passes if site.selected is None else passes & site.selected.to(passes.device))
+        states = operator.act(states, site)
+    return states
 
 
 def _narrowed(actions: Actions, lines: slice) -> Actions:
-    return [
-        (operator, site if site.selected is None else site._replace(selected=site.selected[lines]))
-        for operator, site in actions
-    ]
+    def narrowed(site: Site) -> Site:
+        return site if site.selected is None else site._replace(selected=site.selected[lines])
+
+    return [action._replace(site=narrowed(action.site)) for action in actions]

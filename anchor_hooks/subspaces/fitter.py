@@ -2,7 +2,7 @@
 
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.points import STREAM
-from anchor_hooks.subspaces.moments import Moments
+from anchor_hooks.subspaces.moments import Fit, Moments
 from anchor_hooks.subspaces.origin import Origin
 from anchor_hooks.subspaces.subspace import Subspace
 
@@ -24,7 +24,7 @@ class Fitter(Moments):
 
     def diff_in_means(self) -> Subspace:
         """With two classes, the direction toward the later one in sorted order. With more, the span of their means."""
-        return Subspace(*self.fit_diff_in_means(), self.origin, self.point)
+        return self._subspace(self.fit_diff_in_means())
 
     def ridge(self, penalty: float = 1e-2) -> Subspace:
         """The span of a centered ridge probe's weights.
@@ -32,7 +32,24 @@ class Fitter(Moments):
         Args:
             penalty: The weight on their summed squares.
         """
-        return Subspace(*self.fit_ridge(penalty), self.origin, self.point)
+        return self._subspace(self.fit_ridge(penalty))
+
+    def inlp(self, rounds: int = 8, penalty: float = 1e-2) -> Subspace:
+        """INLP (arXiv 2004.07667) with ridge probes: fit one, project it out, and fit again. This is their span.
+
+        Args:
+            rounds: How many probes to fit. Each adds a direction, or one fewer than there are classes.
+            penalty: The weight on each probe's summed squares.
+        """
+        return self._subspace(self.fit_inlp(rounds, penalty))
+
+    def pca(self, rank: int = 1) -> Subspace:
+        """The principal components of the states. The labels only decide which way each points.
+
+        Args:
+            rank: How many to take.
+        """
+        return self._subspace(self.fit_pca(rank))
 
     def leace(self, shrinkage: float | None = None, *, jitter: float | None = None) -> Subspace:
         """LEACE (arXiv 2306.03819). The fitted states lose all covariance with the labels, whatever the settings.
@@ -42,7 +59,10 @@ class Fitter(Moments):
                 there are too few states for a full-rank covariance.
             jitter: What to add to the covariance's diagonal. By default, a millionth of that diagonal's mean.
         """
-        return Subspace(*self.fit_leace(shrinkage, jitter), self.origin, self.point)
+        return self._subspace(self.fit_leace(shrinkage, jitter))
+
+    def _subspace(self, fit: Fit) -> Subspace:
+        return Subspace(**fit._asdict(), origin=self.origin, point=self.point)
 
     def __add__(self, other: "Fitter") -> "Fitter":
         if self.origin and other.origin:

@@ -1,6 +1,7 @@
 """The moments of states and their labels, and the linear algebra of each fit."""
 
 import copy
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from anchor_adapters.errors import AnchorHooksError, brief, real_number
+from anchor_adapters.errors import AnchorHooksError, brief, real_number, whole_number
 from anchor_adapters.geometry import widened
 from anchor_adapters.inputs import Array, as_tensor
 from anchor_hooks.subspaces.labels import parse_labels
@@ -26,6 +27,7 @@ class Fit(NamedTuple):
     dual: Tensor
     mean: Tensor
     label: str
+    gap: float | None = None
 
 
 class Moments:
@@ -64,18 +66,26 @@ class Moments:
     def fit_diff_in_means(self) -> Fit:
         """The span of the differences between class means."""
         basis = self._label_span()
-        variance = self.zz / self.count
-        if self.classes is None and not torch.allclose(variance, self.mean_z * (1 - self.mean_z)):
+        if not self._has_classes():
             raise AnchorHooksError("diff_in_means needs classes, not quantities. Threshold them, as in `z >= 0.8`.")
-        return Fit(basis, basis, torch.zeros_like(self.mean_x), "diff in means")
+        return self._orthogonal(basis, "diff in means")
 
     def fit_ridge(self, penalty: float) -> Fit:
         """The span of a centered ridge probe's weights."""
-        span, gram = self._label_span(), self.xx.matrix()
-        gram.diagonal().add_(real_number("penalty", penalty, 1e-12))
-        q, r = torch.linalg.qr(torch.linalg.solve(gram, span.T))
-        basis = (q * r.diagonal().sign()).T
-        return Fit(basis, basis, torch.zeros_like(self.mean_x), "ridge")
+        return self._orthogonal(self._probes(penalty, rounds=1), "ridge")
+
+    def fit_inlp(self, rounds: int, penalty: float) -> Fit:
+        """The span of ridge probes, each fitted with the earlier ones' directions projected out."""
+        return self._orthogonal(self._probes(penalty, whole_number("rounds", rounds, 1, len(self.mean_x) or 1)), "INLP")
+
+    def fit_pca(self, rank: int) -> Fit:
+        """The directions in which the states vary most, each pointing toward the last label column."""
+        self._check_has_states()
+        rank = whole_number("rank", rank, 1, len(self.mean_x))
+        variances, directions = torch.linalg.eigh(self.xx.matrix() / self.count)
+        is_varying = variances > (_ROUNDING * self.usual_length()) ** 2
+        basis = directions.T[is_varying].flip(0)[:rank]
+        return self._orthogonal(basis * torch.where(basis @ self.xz[:, -1:] < 0, -1.0, 1.0), "PCA")
 
     def fit_leace(self, shrinkage: float | None, jitter: float | None) -> Fit:
         """The oblique projection that leaves no covariance with the labels, and changes the states least."""
@@ -91,6 +101,37 @@ class Moments:
         covariance.mul_(1 - shrinkage).diagonal().add_(shrinkage * mean_variance + added)
         reads = torch.linalg.solve(covariance, basis.T).T
         return Fit(basis, torch.linalg.solve(reads @ basis.T, reads), self.mean_x, "LEACE")
+
+    def _orthogonal(self, basis: Float[Tensor, "rank d_model"], label: str) -> Fit:
+        gap = None
+        if len(basis) == 1 and len(self.zz) <= 2 and self._has_classes() and self.zz[-1] > 0:
+            gap = abs(float(basis[0] @ self.xz[:, -1] / self.zz[-1]))
+        return Fit(basis, basis, torch.zeros_like(self.mean_x), label, gap)
+
+    def _has_classes(self) -> bool:
+        """Whether the labels are classes, or floats that are all 0 or 1."""
+        return self.classes is not None or torch.allclose(self.zz / self.count, self.mean_z * (1 - self.mean_z))
+
+    def _probes(self, penalty: float, rounds: int) -> Float[Tensor, "rank d_model"]:
+        """An orthonormal basis for some rounds of ridge probes. They end early when nothing is left to read."""
+        span, gram = self._label_span(), self.xx.matrix()
+        gram.diagonal().add_(real_number("penalty", penalty, 1e-12))
+        solve = partial(torch.linalg.lu_solve, *torch.linalg.lu_factor(gram))
+        weights, basis = solve(span.T), span[:0]
+        for _ in range(rounds):
+            # The best probes that are orthogonal to the earlier ones, by Lagrange multipliers.
+            moved = solve(basis.T)
+            allowed = weights - moved @ torch.linalg.solve(basis @ moved, basis @ weights)
+            q, r = torch.linalg.qr(allowed)
+            is_left = r.diagonal().abs() > (_ROUNDING * weights.norm(dim=0) if len(basis) else 0)
+            if not is_left.any():
+                break
+            basis = torch.cat([basis, (q * r.diagonal().sign()).T[is_left]])
+        return basis
+
+    def _check_has_states(self) -> None:
+        if not self.count:
+            raise AnchorHooksError("This fit has no labelled states. Labels of -100, NaN or None are left out.")
 
     def _of_batch(self, x: Float[Tensor, "state d_model"], labels: np.ndarray) -> Self:
         batch = copy.copy(self)
@@ -125,8 +166,7 @@ class Moments:
 
     def _label_span(self) -> Float[Tensor, "rank d_model"]:
         """An orthonormal basis for the states' covariance with the labels. Empty if the states don't vary."""
-        if not self.count:
-            raise AnchorHooksError("This fit has no labelled states. Labels of -100, NaN or None are left out.")
+        self._check_has_states()
         spread = (self.xx_trace / self.count).sqrt()
         if self.count > 1 and spread <= _ROUNDING * self.mean_x.norm():
             return self.xz.T[:0]

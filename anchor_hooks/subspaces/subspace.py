@@ -8,15 +8,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from anchor_adapters.errors import AnchorHooksError, whole_number
+from anchor_adapters.errors import AnchorHooksError, real_number, whole_number
 from anchor_adapters.geometry import PerState, States, length, linear, widened
 from anchor_adapters.inputs import Array, as_tensor
-from anchor_adapters.io.values import Storable
+from anchor_adapters.io.container import Format, target_for
+from anchor_adapters.io.files import Location, PathLike, reading, write_atomically
+from anchor_adapters.io.values import Storable, decode, encode
 from anchor_adapters.points import STREAM, point_name
 from anchor_hooks.subspaces.moments import Moments, finite_array
 from anchor_hooks.subspaces.origin import Origin
 
 MAX_WIDTH = 2**20
+SUBSPACE_FORMAT = Format("subspace", version=1)
 
 
 class Parts(NamedTuple):
@@ -40,6 +43,7 @@ class Subspace(Storable):
         label: What it is called.
         origin: The model that it was fitted on. It then refuses any other.
         point: The name of the point where it was fitted.
+        gap: For a direction that was fitted to two classes, the distance between their means along it.
     """
 
     basis: Float[Tensor, "rank d_model"]
@@ -48,12 +52,14 @@ class Subspace(Storable):
     label: str = "custom"
     origin: Origin | None = None
     point: str = STREAM
+    gap: float | None = None
     _casts: dict[tuple[torch.device, torch.dtype], Parts] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         for name in ("basis", "dual", "mean"):
             object.__setattr__(self, name, finite_array(name, getattr(self, name)).clone())
         object.__setattr__(self, "point", point_name(self.point))
+        object.__setattr__(self, "gap", None if self.gap is None else real_number("gap", self.gap, 0))
         if not isinstance(self.label, str) or not isinstance(self.origin, Origin | None):
             raise AnchorHooksError("A subspace's label must be text, and its origin must come from ah.fit.")
         if self.basis.ndim != 2 or self.dual.shape != self.basis.shape or self.mean.shape != self.basis.shape[1:]:
@@ -117,7 +123,7 @@ class Subspace(Storable):
             x: States, `[..., d_model]`.
             labels: The class of each.
         """
-        return cls(*Moments().update(x, labels).fit_diff_in_means())
+        return cls(**Moments().update(x, labels).fit_diff_in_means()._asdict())
 
     @classmethod
     def ridge(cls, x: Array, z: Array, penalty: float = 1e-2) -> "Subspace":
@@ -128,7 +134,7 @@ class Subspace(Storable):
             z: What the probe reads from each.
             penalty: The weight on its summed squares.
         """
-        return cls(*Moments().update(x, z).fit_ridge(penalty))
+        return cls(**Moments().update(x, z).fit_ridge(penalty)._asdict())
 
     @classmethod
     def leace(cls, x: Array, z: Array, shrinkage: float | None = None, *, jitter: float | None = None) -> "Subspace":
@@ -140,7 +146,70 @@ class Subspace(Storable):
             shrinkage: As for `Fitter.leace`.
             jitter: As for `Fitter.leace`.
         """
-        return cls(*Moments().update(x, z).fit_leace(shrinkage, jitter))
+        return cls(**Moments().update(x, z).fit_leace(shrinkage, jitter)._asdict())
+
+    @staticmethod
+    def sae(
+        encoder: Array,
+        decoder: Array,
+        bias: float | Tensor,
+        *,
+        center: Array | None = None,
+        threshold: float | Tensor = 0,
+    ) -> "Feature":
+        """One feature of a sparse autoencoder, whose coefficient is its activation. In SAELens's names:
+
+            Subspace.sae(sae.W_enc[:, n], sae.W_dec[n], sae.b_enc[n], center=sae.b_dec)
+
+        `Project` takes out what the feature adds to the reconstruction, and `Clamp` sets its activation. Both keep the
+        reconstruction's error. It can't stand for a TopK or gated SAE, or for one that normalizes its input.
+
+        Args:
+            encoder: The feature's column of the encoder.
+            decoder: Its row of the decoder.
+            bias: Its encoder bias.
+            center: What the SAE subtracts from its input: `b_dec`, if its config has `apply_b_dec_to_input`.
+            threshold: For a JumpReLU, the value up to which the activation is 0.
+        """
+        reads, writes = finite_array("encoder", encoder).detach(), finite_array("decoder", decoder).detach()
+        if reads.ndim != 1 or reads.shape != writes.shape:
+            raise AnchorHooksError(
+                f"Give one feature's two vectors, W_enc[:, n] and W_dec[n], not {list(reads.shape)} and "
+                f"{list(writes.shape)}. For several features, chain their edits with >>."
+            )
+        mean = torch.zeros_like(reads) if center is None else as_tensor("center", center).detach()
+        numbers = {"bias": real_number("bias", bias), "threshold": real_number("threshold", threshold, 0)}
+        basis, length = Subspace.from_vectors(writes).basis, float(writes.norm())
+        return Feature(basis, reads[None], mean, "SAE feature", decoder_length=length, **numbers)  # type: ignore[arg-type]
+
+    @staticmethod
+    def open(path: PathLike) -> "Subspace":
+        """Open a subspace written by `save`.
+
+        Args:
+            path: A file, as a path or an fsspec URL.
+        """
+        location = Location.of(path)
+        with reading(location), location.on_disk() as file:
+            document, tensors = SUBSPACE_FORMAT.read(file)
+            if not isinstance(subspace := decode(document["subspace"], tensors), Subspace):
+                raise AnchorHooksError("it holds no subspace.")
+            return subspace
+
+    def save(self, path: PathLike) -> None:
+        """Write it to one safetensors file, for `ah.Subspace.open`. To keep a fit's whole dict, save an edit of it.
+
+        Args:
+            path: A local file. It may replace an earlier subspace, and nothing else.
+        """
+        tensors: dict[str, Tensor] = {}
+        document = {"subspace": encode(self, tensors)}
+        write_atomically({target_for("subspace", path): SUBSPACE_FORMAT.pack(document, tensors)})
+
+    def __neg__(self) -> "Subspace":
+        """The same subspace, pointing the other way."""
+        label = self.label.removeprefix("−") if self.label.startswith("−") else f"−{self.label}"
+        return replace(self, basis=-self.basis, dual=-self.dual, label=label)
 
     @property
     def rank(self) -> int:
@@ -222,6 +291,31 @@ class Subspace(Storable):
     def __repr__(self) -> str:
         fitted_on = f", fitted on {self.origin.name}" if self.origin else ""
         return f"Subspace({self.label}, rank {self.rank} of {self.d_model}{fitted_on})"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Feature(Subspace):
+    """What `Subspace.sae` gives. `basis` is its decoder's direction, and `dual` its encoder."""
+
+    bias: float
+    threshold: float
+    decoder_length: float
+
+    @cached_property
+    def is_orthogonal(self) -> bool:
+        return False
+
+    def coefficients(self, states: States) -> Float[Tensor, "*sites rank"]:
+        before_threshold = super().coefficients(states) + self.bias
+        return before_threshold * (before_threshold > self.threshold)
+
+    def add(self, states: States, coefficients: Float[Tensor, "*sites rank"], scale: float | Tensor = 1.0) -> States:
+        return super().add(states, coefficients, scale * self.decoder_length)
+
+    def __neg__(self) -> "Subspace":
+        raise AnchorHooksError(
+            "An SAE feature has no opposite. Steer by a negative amount, or Clamp to a negative value."
+        )
 
 
 def _orthonormal(vectors: Float[Tensor, "rows d_model"]) -> Float[Tensor, "rank d_model"]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -50,7 +50,7 @@ class Objective:
         inside = [point.name for place in self.places for point in place] + [point_name(term.point) for term in terms]
         self.passes = Passes(model, products, inside)
         self.shard_count = 2 if self.passes.device.type == "cpu" else 1
-        self.map: Callable[..., Iterator[object]] = map
+        self.map: Callable[..., Iterator[Any]] = map
 
     def __call__(self, batch: Batch, weights: Sequence[float], entropy: Sequence[int]) -> tuple[Losses, Gradients]:
         """Each loss, and each parameter's gradient. The functions' random numbers follow from `entropy`."""
@@ -125,7 +125,9 @@ def _means(
             if (point, id(subspace)) not in alignments:
                 read = states[point] if point.head is None else states[point.whole][point.head]
                 alignments[point, id(subspace)] = subspace.alignment(by_token(read))
-        means.append(loss.value(torch.stack([alignments[point, id(each)] for point, each in place.items()]), mask, groups))
+        means.append(
+            loss.value(torch.stack([alignments[point, id(each)] for point, each in place.items()]), mask, groups)
+        )
     return torch.stack([(surprise * scored).sum() / scored.sum().clamp_min(1), *means])
 
 

@@ -57,7 +57,9 @@ class Training:
             raise AnchorHooksError("task must be a function of a random generator, and measure one of the model.")
         vocabulary = Tokenizer(self.vocabulary).vocabulary
         if tuple(self.vocabulary) != vocabulary:
-            raise AnchorHooksError('Ids follow the sorted words, after the pad. Give sorted({"", *words}) as vocabulary.')
+            raise AnchorHooksError(
+                'Ids follow the sorted words, after the pad. Give sorted({"", *words}) as vocabulary.'
+            )
         if not isinstance(self.terms, list | tuple) or not all(isinstance(term, Term) for term in self.terms):
             raise AnchorHooksError(f"terms must be a list of ah.Term(name, loss, weight), not {brief(self.terms)}.")
         if not isinstance(self.architecture, Architecture | None):

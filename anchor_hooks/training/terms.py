@@ -80,7 +80,9 @@ class Term:
         if not isinstance(self.name, str) or not self.name or not callable(self.loss):
             raise AnchorHooksError(f"A term has a name and then a loss, not {brief((self.name, self.loss))}.")
         if isinstance(self.loss, Anchor) and self.concept is None:
-            raise AnchorHooksError(f"The term {self.name!r} needs concept=, the name of the label whose tokens it pulls.")
+            raise AnchorHooksError(
+                f"The term {self.name!r} needs concept=, the name of the label whose tokens it pulls."
+            )
         if isinstance(self.loss, StreamLoss) and self.point is not None:
             raise AnchorHooksError(f"Place the loss of {self.name!r} itself, with .at(point={self.point!r}).")
         if not isinstance(self.loss, StreamLoss) and self.concept is not None:

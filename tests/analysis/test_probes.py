@@ -2,9 +2,13 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from sklearn.linear_model import RidgeClassifier
+from sklearn.metrics import balanced_accuracy_score
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 import anchor_hooks as ah
-from helpers import close, randn, random_tokens, refused
+from anchor_adapters.cache_reading import trace_of
+from helpers import close, randn, random_tokens, refused, shared
 
 TOKENS = random_tokens(90, 3)
 LEVELS = (random_tokens(90, 4, seed=1) % 5).view(90, 2, 2).numpy() / 4
@@ -72,3 +76,19 @@ def test_a_line_whose_target_is_missing_is_left_out(ngpt, gap):
     with_gaps = ah.probe_map(ah.cache_stream(ngpt, tokens), np.where(kept, targets, gap), folds)
     close(with_gaps.r2, ah.probe_map(ah.cache_stream(ngpt, tokens[kept]), targets[kept], folds[kept]).r2, 1e-4)
     assert with_gaps.prediction.isel(line=~kept).isnull().all()
+
+
+def test_classes_at_one_position_are_scored_as_a_ridge_classifier_is():
+    lines = [row[: 3 + number % 3] for number, row in enumerate(random_tokens(60, 5).tolist())]
+    cache = ah.cache_stream(shared("llama-plain"), lines)
+    states = trace_of(cache).state(2, -1).double().numpy()
+    names = np.array(["cat", "dog", "eel"])[states[:, :3].argmax(1)]
+    for labels in (names, names == "cat"):
+        fold = np.array([(labels[: line + 1] == labels[line]).sum() % 5 for line in range(60)])
+        predicted = cross_val_predict(RidgeClassifier(0.01), states, labels, cv=PredefinedSplit(fold))
+        found = ah.probe_map(cache, labels.tolist(), position=-1).accuracy
+        assert found.dims == ("slice",)
+        close(found[2], balanced_accuracy_score(labels, predicted))
+    assert ah.probe_map(cache, [None, *names[1:]]).accuracy.dims == ("slice", "position")
+    with refused("needs 2 to"):
+        ah.probe_map(cache, ["cat"] * 60)

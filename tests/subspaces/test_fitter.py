@@ -7,6 +7,8 @@ import torch
 from concept_erasure import LeaceEraser
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.decomposition import PCA
+from sklearn.linear_model import Ridge
 
 import anchor_hooks as ah
 from anchor_hooks.subspaces import scatter
@@ -160,3 +162,16 @@ def test_a_label_of_minus_100_nan_or_none_is_left_out_in_every_form(with_gaps):
         ah.Subspace.diff_in_means(x, with_gaps(labels, gap)).basis,
         ah.Subspace.diff_in_means(x[~gap], labels[~gap]).basis,
     )
+
+
+def test_pca_and_inlp_are_what_scikit_learn_gives():
+    x = (randn(200, 10) @ randn(10, 10, seed=1)).double()
+    labels = (x[:, 0] + x[:, 3] > 0).numpy()
+    fitter = ah.Fitter().update(x, labels)
+    close(abs(fitter.pca(3).basis.numpy() @ PCA(3).fit(x.numpy()).components_.T), torch.eye(3))
+    assert fitter.pca().coefficients(x)[labels].mean() > fitter.pca().coefficients(x)[~labels].mean()
+    left = x.numpy()
+    for found in fitter.inlp(4, penalty=1.0).basis:
+        weights = Ridge(1.0).fit(left, labels).coef_
+        close(found, weights := weights / np.linalg.norm(weights))
+        left = left - np.outer(left @ weights, weights)

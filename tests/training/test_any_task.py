@@ -27,11 +27,17 @@ def task(rng, lines=7, columns=40):
     """Repeat the token before last. An odd number of lines and two bands of columns make uneven parts."""
     tokens = rng.integers(1, 8, size=(lines, columns))
     labels = {"a": tokens == 1, "starts low": tokens[:, 0] < 5}
-    return ah.Batch(tokens, np.pad(tokens[:, :-1], [(0, 0), (1, 0)]), labels, np.tile(np.arange(columns) // 5, (lines, 1)))
+    return ah.Batch(
+        tokens, np.pad(tokens[:, :-1], [(0, 0), (1, 0)]), labels, np.tile(np.arange(columns) // 5, (lines, 1))
+    )
 
 
 def training(*terms, architecture=None, **options):
-    options = {"architecture": ah.Architecture(**SIZES | (architecture or {})), "epochs": 3, "steps_per_epoch": 4} | options
+    options = {
+        "architecture": ah.Architecture(**SIZES | (architecture or {})),
+        "epochs": 3,
+        "steps_per_epoch": 4,
+    } | options
     return ah.Training("echo", options.pop("task", task), VOCABULARY, terms, **options)
 
 
@@ -166,7 +172,10 @@ def batch_of(*arguments, **options):
         (lambda: train(task=batch_of([[1, 2]], [[1]])), r"\[1, 2\] and \[1, 1\]"),
         (lambda: train(task=lambda rng: task(rng, columns=65)), "block_size=64"),
         (lambda: train(ah.Term("x", ah.Anchor(AXIS), concept="b")), "no label 'b'"),
-        (lambda: train(ah.Term("x", ah.Anchor(AXIS), concept="a"), task=batch_of([[1]], [[1]], {"a": [0.5]})), "boolean"),
+        (
+            lambda: train(ah.Term("x", ah.Anchor(AXIS), concept="a"), task=batch_of([[1]], [[1]], {"a": [0.5]})),
+            "boolean",
+        ),
         (lambda: train(ah.Term("x", ah.AntiSubspace(AXIS, weights=[1, 2]))), "2 weights, and acts at 3"),
         (lambda: train(ah.Term("x", lambda step: step.trace.states(0))), "'x' must return a tensor of one number"),
         (lambda: train(ah.Term("x", lambda step: step.trace.states(0)[:0].mean())), "'x' is NaN"),

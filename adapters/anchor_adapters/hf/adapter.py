@@ -3,7 +3,7 @@
 import copy
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from anchor_adapters.base import Adapter, Decoder, Logits, Reader, Writer
+from anchor_adapters.base import Adapter, Logits, Reader, Writer
+from anchor_adapters.decoding import Choose, Decoder, NewTokens
 from anchor_adapters.errors import AnchorHooksError
-from anchor_adapters.frame import Mask
-from anchor_adapters.hf.decoding import CachedDecoder
+from anchor_adapters.frame import Frame, Mask
+from anchor_adapters.hf.decoding import CachedDecoder, end_tokens_of, generated
 from anchor_adapters.hf.named_hooks import NamedHook, NamedHooks
 from anchor_adapters.hf.paths import module_at, paths_of, tap_in
 from anchor_adapters.hf.watcher import TransformersWatcher
@@ -36,6 +37,8 @@ class TransformersAdapter(Adapter):
         model: The model, with or without PEFT.
         tokenizer: Its tokenizer, which only text and chats need.
     """
+
+    can_pad_left = True
 
     def __init__(self, model: nn.Module, tokenizer: "PreTrainedTokenizerBase | None" = None) -> None:
         self._core = core = _language_model_in(model)
@@ -134,6 +137,13 @@ class TransformersAdapter(Adapter):
 
     def decoder(self) -> Decoder:
         return CachedDecoder(self._core)
+
+    def continuations(self, prompts: Frame, steps: int, choose: Choose) -> NewTokens:
+        return generated(self.model, prompts, steps, choose)
+
+    @property
+    def end_tokens(self) -> Sequence[int]:
+        return end_tokens_of(self._core)
 
     def copy(self) -> Self:
         if any(vars(module).get("_disable_adapters") for module in self.modules()):

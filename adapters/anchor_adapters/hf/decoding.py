@@ -1,20 +1,48 @@
-"""Continuing a batch with a `transformers` model's KV cache, whatever its generation config says."""
+"""Continuing a batch with a `transformers` model: by its own `generate`, or bare with its KV cache."""
 
 import inspect
 from typing import TYPE_CHECKING
 
+import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
-from anchor_adapters.frame import Mask
+from anchor_adapters.decoding import Choose, NewTokens, NextLogits
+from anchor_adapters.frame import Frame, Mask
 from anchor_adapters.passes import Arguments
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
+def generated(model: nn.Module, prompts: Frame, steps: int, choose: Choose) -> NewTokens:
+    """By the model's own greedy search, so that its generation config's penalties and bans hold."""
+
+    def force_choice(_: Tensor, logits: NextLogits) -> NextLogits:
+        return torch.full_like(logits, -torch.inf).scatter_(1, choose(logits).to(logits.device)[:, None], 0.0)
+
+    tokens = model.generate(  # type: ignore[operator]
+        input_ids=prompts.ids,
+        attention_mask=prompts.real.long(),
+        max_new_tokens=steps,
+        logits_processor=[force_choice],
+        pad_token_id=prompts.tokenization.pad or 0,
+        do_sample=False,
+        num_beams=1,
+        num_return_sequences=1,
+        return_dict_in_generate=False,
+    )
+    return tokens[:, prompts.real.shape[1] :]
+
+
+def end_tokens_of(model: "PreTrainedModel") -> list[int]:
+    """The ids at which its `generate` stops."""
+    ends = getattr(model.generation_config, "eos_token_id", None)
+    return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
+
+
 class CachedDecoder:
-    """A `Decoder` that runs only the columns that it has not seen."""
+    """A `Decoder` that runs only the columns that it has not seen, whatever the generation config says."""
 
     def __init__(self, model: "PreTrainedModel") -> None:
         self.model = model

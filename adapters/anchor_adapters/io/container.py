@@ -55,7 +55,8 @@ class Format:
     def _check_kind(self, found: str | None) -> None:
         if found != self.kind:
             holds = f"it holds a saved {found}, not a saved" if found else "it is not an anchor_hooks"
-            raise AnchorHooksError(f"{holds} {self.kind}. Models open with ah.load, and edits with ah.load_edit.")
+            openers = "Models open with ah.load, edits with ah.load_edit, and subspaces with ah.Subspace.open."
+            raise AnchorHooksError(f"{holds} {self.kind}. {openers}")
 
 
 def kind_of(path: Path) -> str | None:

@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -65,6 +65,8 @@ class LensTokenization(PretrainedTokenization):
 class LensAdapter(Adapter):
     """A TransformerLens language model."""
 
+    can_pad_left = True
+
     def __init__(self, model: nn.Module) -> None:
         self.lens = lens = cast(LensModel, model)
         super().__init__(
@@ -82,6 +84,12 @@ class LensAdapter(Adapter):
     @property
     def W_E(self) -> Tensor:
         return self.lens.W_E
+
+    @property
+    def end_tokens(self) -> Sequence[int]:
+        """A chat model's config may list more than its tokenizer does."""
+        listed = getattr(self.lens.cfg, "eos_token_id", None)
+        return super().end_tokens if listed is None else torch.as_tensor(listed).flatten().tolist()
 
     @abstractmethod
     def forward(self, tokens: Int[Tensor, "line column"], real: Mask) -> Tensor: ...

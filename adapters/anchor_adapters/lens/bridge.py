@@ -9,7 +9,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from anchor_adapters.base import Decoder, Logits, Reader, Writer
+from anchor_adapters.base import Logits, Reader, Writer
+from anchor_adapters.decoding import Decoder
 from anchor_adapters.frame import Mask
 from anchor_adapters.hf.adapter import shares_no_keys
 from anchor_adapters.hf.decoding import CachedDecoder

@@ -9,7 +9,8 @@ from jaxtyping import Int
 from torch import Tensor, nn
 from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
 
-from anchor_adapters.base import Decoder, Logits, Reader, Writer
+from anchor_adapters.base import Logits, Reader, Writer
+from anchor_adapters.decoding import Decoder
 from anchor_adapters.frame import Frame, Mask
 from anchor_adapters.hf.paths import module_at
 from anchor_adapters.hf.weights import normalizes_outputs, unknown_readers, unknown_writers, unquantized

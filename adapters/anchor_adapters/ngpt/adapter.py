@@ -22,6 +22,7 @@ from anchor_adapters.points import Point, Tap
 class NGPTAdapter(Adapter):
     """The nGPT, whose stream lies on the unit sphere."""
 
+    can_pad_left = True
     on_sphere = True
     first_token_is_outlier = False
     is_causal = True

@@ -8,6 +8,7 @@ from anchor_adapters.errors import AnchorHooksError, brief, did_you_mean, real_n
 from anchor_adapters.io.container import Document
 from anchor_adapters.ngpt.architecture import Architecture
 from anchor_hooks.colors.palette import NAMES, RGB, redness
+from anchor_hooks.colors.training.answers import VISIBLE_OPERAND, Fallback, parsed_fallback
 from anchor_hooks.training import schedules
 from anchor_hooks.training.specification import MAX_EPOCHS, STEPS_PER_EPOCH, check_name
 
@@ -58,6 +59,8 @@ class Recipe:
         tied: Whether the embedding and the unembedding share their weights.
         epochs: How long to train. The schedules scale with this.
         learning_rate: The peak learning rate.
+        fallback: What a line should be answered with once its concept is removed: "visible operand", a word, or a
+            function from the names of the hidden and the visible operand to a word. Untie the readout with it.
     """
 
     name: str = "custom"
@@ -69,6 +72,7 @@ class Recipe:
     tied: bool = True
     epochs: int = 100
     learning_rate: float = 1e-2
+    fallback: Fallback | None = None
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -88,14 +92,17 @@ class Recipe:
             tied=self.architecture.tie_embeddings,
             epochs=whole_number("epochs", self.epochs, 1, MAX_EPOCHS),
             learning_rate=real_number("learning_rate", self.learning_rate, 1e-12),
+            fallback=parsed_fallback(self.fallback),
         )
+        if self.fallback is not None and not self.anchor_weight:
+            raise AnchorHooksError("A fallback is trained through the concept's axis, so it needs an anchor_weight.")
 
     @staticmethod
     def published(condition: str) -> "Recipe":
         """The recipe of a published condition.
 
         Args:
-            condition: "lam0", "lam0.1", "end90-hold30" or "either-t100".
+            condition: "lam0", "lam0.1", "end90-hold30" or "either-t100"; or "fallback", which is our own extension.
         """
         if condition not in _PUBLISHED:
             raise AnchorHooksError(
@@ -115,7 +122,9 @@ class Recipe:
     def describe(self) -> Document:
         """As stored in a run's provenance."""
         concepts = [asdict(concept) | {"strengths": list(concept.strengths)} for concept in self.concepts]
-        return asdict(self) | {"concepts": concepts}
+        described = vars(self) | {"concepts": concepts}
+        fallback = described.pop("fallback")
+        return described if fallback is None else described | {"fallback": str(fallback)}
 
     @property
     def architecture(self) -> Architecture:
@@ -159,5 +168,6 @@ _PUBLISHED = {
         Recipe("lam0.1", labels="op1", temperature=None, anti_subspace_ratio=0.0),
         Recipe("end90-hold30", labels="op1", temperature=None),
         Recipe("either-t100"),
+        Recipe("fallback", tied=False, fallback=VISIBLE_OPERAND),
     )
 }

@@ -30,7 +30,9 @@ class Training(Context):
     @staticmethod
     def of(architecture: Architecture, columns: int, device: torch.device, products: torch.dtype) -> "Training":
         column = torch.arange(columns, device=device)
-        biases = [torch.where(column[: int(band[-1]) + 1, None] <= band, 0.0, -torch.inf) for band in column.split(BAND)]
+        biases = [
+            torch.where(column[: int(band[-1]) + 1, None] <= band, 0.0, -torch.inf) for band in column.split(BAND)
+        ]
         rotation = rotation_at(column[None], architecture.n_head_dim, torch.float32)
         return Training(rotation, biases, products, architecture.n_head)
 
