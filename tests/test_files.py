@@ -63,7 +63,7 @@ def test_a_study_that_an_editor_saved_again_opens_the_same(tmp_path, encoding):
         ('"probes"\n', '"Probes"\n', "its studies are .'Probes'."),
         ('"probes-lam0"', '"../probes-lam0"', "its arrays are"),
         ('"quick": false,', "", "'quick'"),
-        ('"format_version": 1', '"format_version": 2', "Upgrade"),
+        ('"format_version": 1', '"format_version": 99', "Upgrade"),
     ],
 )
 def test_a_study_with_altered_results_is_refused_and_not_opened_in_part(tmp_path, old, new, message):

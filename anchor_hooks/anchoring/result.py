@@ -1,7 +1,7 @@
 """What `ah.anchor` gives, and its folder."""
 
 from dataclasses import dataclass, replace
-from typing import Generic
+from typing import Generic, cast
 
 import transformers
 import xarray as xr
@@ -108,11 +108,12 @@ def _load_model(folder: Location) -> Model:
     if not folder.is_local:
         raise AnchorHooksError("transformers loads only local folders. Download it first.")
     try:
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder.path, output_loading_info=True)
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(folder.path, output_loading_info=True)
         has_tokenizer = folder.fs.exists((folder / "tokenizer_config.json").path)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path) if has_tokenizer else None
     except Exception as error:  # transformers and its libraries have many kinds
         raise AnchorHooksError(f"transformers can't load it ({error}). Get a fresh copy.") from error
+    model, loading = cast(tuple[transformers.PreTrainedModel, dict[str, set[str]]], loaded)
     if loading["missing_keys"]:  # which transformers has filled at random
         raise AnchorHooksError(f"its weights lack {min(loading['missing_keys'])}. Get a fresh copy.")
     return model if tokenizer is None else adapt(model, tokenizer)

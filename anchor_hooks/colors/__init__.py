@@ -1,6 +1,14 @@
 """The color-mixing task: its palette, its lines, and how well a model has placed a concept."""
 
-from anchor_hooks.colors.lines import DOSE_BINS, RED_DOSE, Lines, held_out_lines, held_out_pairs, probe_lines
+from anchor_hooks.colors.lines import (
+    DOSE_BINS,
+    RED_DOSE,
+    Lines,
+    held_out_lines,
+    held_out_pairs,
+    probe_lines,
+    training_lines,
+)
 from anchor_hooks.colors.palette import (
     LEVELS,
     NAMES,
@@ -34,4 +42,5 @@ __all__ = [
     "placement",
     "probe_lines",
     "redness",
+    "training_lines",
 ]

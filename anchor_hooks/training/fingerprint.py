@@ -40,13 +40,13 @@ def _fingerprint(training: Training, seed: int) -> Document:
     arrays = [array for each in batches for array in (each.inputs, each.targets, each.groups, *each.labels.values())]
     with stepper.running(compile=False):
         losses = [stepper.gradients(step)[0].tolist() for step in range(_STEPS)]
-    for name, is_finite in zip(training.loss_names, np.isfinite(losses).all(0), strict=True):
-        if not is_finite:
+    for name, is_finite in zip(training.loss_names, np.isfinite(losses).T, strict=True):
+        if not is_finite.all():
             raise AnchorHooksError(f"The term {name!r} is NaN or infinite at the start. Is it a mean over nothing?")
     return {"batches": digest([array.tolist() for array in arrays]), "first_losses": losses}
 
 
 def _is_same(name: str, ours: object, found: object) -> bool:
-    if name != "first_losses" or np.shape(ours) != np.shape(found):  # type: ignore[arg-type]
+    if name != "first_losses" or np.shape(ours) != np.shape(found):  # type: ignore[call-overload]
         return ours == found
     return bool(np.allclose(ours, found, rtol=_ROUNDING, atol=1e-6))  # type: ignore[arg-type]

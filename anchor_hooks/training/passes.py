@@ -1,9 +1,9 @@
 """The forward passes of training, through compiled blocks where that pays."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -101,19 +101,22 @@ class Passes:
             leaving[point] = states
             return states
 
+        def visit_inside(layer: int, name: str, states: States) -> States:
+            return visit(Point(name, layer), states)
+
         self.shapes.add(tokens.shape)
         read_block = self.fastest(_read_block, tokens)
         context = self.context(tokens)
         h = visit(Point(STREAM, 0), self.model.embed(tokens).movedim(-1, 0).contiguous())
-        for layer, block in enumerate(self.model.blocks):
+        for layer, block in enumerate(cast(Iterable[Block], self.model.blocks)):
             edited_inside = [point.name for point in edit.actions if point.name != STREAM and point.depth == layer]
             if edited_inside:  # an edit can be any code, so this block runs uncompiled
                 names = (*self.inside, *edited_inside)
-                h = block(h, Watched(context, block, names, lambda name, x, at=layer: visit(Point(name, at), x)))
+                h = block(h, Watched(context, block, names, functools.partial(visit_inside, layer)))
             else:
                 h, inside = read_block(block, h, context, self.inside)
                 for name, states in inside.items():
-                    visit(Point(name, layer), states)
+                    visit_inside(layer, name, states)
             h = visit(Point(STREAM, layer + 1), h)
         return arriving, leaving
 

@@ -178,11 +178,12 @@ def test_a_store_checks_hashes_and_stays_inside_itself(eqx, tmp_path):
         ah.load(store)
 
 
-def test_all_eighteen_runs_are_bundled_at_full_length():
+def test_all_the_runs_are_bundled_at_full_length():
     seeds = {}
     for run in ah.find_runs():
         provenance = run.checkpoint().provenance
         assert provenance["recipe"] == ah.Recipe.published(run.condition).describe()
         assert (provenance["seed"], len(provenance["history"]["task_loss"])) == (run.seed, 100)
         seeds.setdefault(run.condition, []).append(run.seed)
+    assert seeds.pop("fallback") == list(range(5))
     assert seeds == {"either-t100": list(range(9))} | {name: [0, 1, 2] for name in ("lam0", "lam0.1", "end90-hold30")}

@@ -104,9 +104,10 @@ def load(
     if named:
         runs, seed = named, 0 if seed is None and len(named) > 1 else seed
     elif re.fullmatch(r"[\w.-]+", str(source)) and not location.fs.exists(location.path):
+        bundled = dict.fromkeys(str(run.condition) for run in find_runs())
         raise AnchorHooksError(
-            f"{brief(str(source))} is neither a file nor a bundled condition ({', '.join(PUBLISHED_UNDER)})."
-            + did_you_mean(str(source), PUBLISHED_UNDER)
+            f"{brief(str(source))} is neither a file nor a bundled condition ({', '.join(bundled)})."
+            + did_you_mean(str(source), bundled)
         )
     else:
         runs = find_runs(source)

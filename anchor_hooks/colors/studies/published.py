@@ -1,6 +1,8 @@
 """The SCA authors' conditions, and the results that they published. Shown for comparison; no verdict reads them."""
 
 CONTROL, ANCHORED = "lam0", "either-t100"
+FALLBACK = "fallback"
+"""Our own extension, which is none of their conditions."""
 CONDITIONS = {
     CONTROL: "un-anchored",
     "lam0.1": "bare anchor",

@@ -8,7 +8,7 @@ import xarray as xr
 
 from anchor_adapters.io.container import Document
 from anchor_adapters.io.files import Location, PathLike, reading
-from anchor_hooks.colors.studies import decodability, gates, overview, published
+from anchor_hooks.colors.studies import decodability, fallback_chapter, gates, overview, published
 from anchor_hooks.colors.studies.page import Chapter, Table, number
 from anchor_hooks.colors.studies.results_folder import read_folder, write_folder
 from anchor_hooks.colors.studies.statistics import plain
@@ -52,6 +52,7 @@ class Study:
                 for name, verdict in chapter.verdicts.items()
             }
             for study, chapter in self._chapters.items()
+            if chapter.verdicts
         }
 
     @cached_property
@@ -103,6 +104,8 @@ class Study:
             chapters["suppression"] = hypotheses.chapter(scores.get(published.ANCHORED), scores.get(published.CONTROL))
         if "probes" in self.about["studies"]:
             chapters["probes"] = decodability.chapter(self._part("probes"))
+        if (runs := self.arrays.get(f"extension-{published.FALLBACK}")) is not None:
+            chapters["extension"] = fallback_chapter.chapter(runs)
         return chapters
 
     @cached_property

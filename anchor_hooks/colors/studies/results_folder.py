@@ -10,12 +10,12 @@ import xarray as xr
 from anchor_adapters.errors import AnchorHooksError, brief
 from anchor_adapters.io.container import Document, check_version
 from anchor_adapters.io.files import Location, PathLike, check_writable, local_path, reading, write_atomically
-from anchor_hooks.colors.studies.published import CONDITIONS
+from anchor_hooks.colors.studies.published import CONDITIONS, FALLBACK
 
 STUDIES = ("suppression", "probes")
-RESULTS_VERSION = 1
+RESULTS_VERSION = 2
 MAX_RESULTS_BYTES = 2**26
-_ARRAYS = [f"{part}-{name}" for part in (*STUDIES, "placement") for name in CONDITIONS]
+_ARRAYS = [f"{part}-{name}" for part in (*STUDIES, "placement") for name in CONDITIONS] + [f"extension-{FALLBACK}"]
 _ABOUT = ("studies", "quick", "bundled", "runs", "skipped", "departures")
 _REPORT_TITLE = b"<title>Red in an anchored transformer</title>"
 

@@ -11,8 +11,8 @@ from anchor_adapters.errors import brief
 from anchor_adapters.io.files import PathLike
 from anchor_adapters.ngpt.formats import Checkpoint
 from anchor_adapters.ngpt.runs import Run, as_published
-from anchor_hooks.colors.studies import arms
-from anchor_hooks.colors.studies.published import ANCHORED, CONDITIONS, CONTROL
+from anchor_hooks.colors.studies import arms, fallback_scoring
+from anchor_hooks.colors.studies.published import ANCHORED, CONDITIONS, CONTROL, FALLBACK
 from anchor_hooks.colors.studies.report import Study
 from anchor_hooks.colors.studies.results_folder import STUDIES, check_out_folder
 from anchor_hooks.colors.studies.scoring import Scorer
@@ -32,7 +32,7 @@ def run_study(
     """Carry out the published studies.
 
     Args:
-        which: "suppression" or "probes". By default, both.
+        which: "suppression", which comes with our fallback extension, or "probes". By default, both.
         out: A folder to save the report in.
         runs: A folder or a store of checkpoints named `<condition>-s<seed>`. By default, the bundled ones.
         quick: Whether to take only one seed of each condition.
@@ -46,7 +46,11 @@ def run_study(
     studies = STUDIES if which is None else (which,)
     if out is not None:
         check_out_folder(out)
-    chosen, skipped = _choose(runs, CONDITIONS if "probes" in studies else (CONTROL, ANCHORED), quick)
+    conditions = [
+        *(CONDITIONS if "probes" in studies else (CONTROL, ANCHORED)),
+        *[FALLBACK] * ("suppression" in studies),
+    ]
+    chosen, skipped = _choose(runs, conditions, quick)
     checkpoints = _read(chosen)
     with backend_named(backend):
         workers = job_count(jobs, len(chosen), all_cores=backend is not None)
@@ -61,7 +65,7 @@ def run_study(
         "studies": list(studies),
         "quick": quick,
         "bundled": runs is None,
-        "runs": {name: [run.name for run in chosen if run.condition == name] for name in CONDITIONS},
+        "runs": {name: [run.name for run in chosen if run.condition == name] for name in (*CONDITIONS, FALLBACK)},
         "skipped": skipped,
         "departures": {
             run.name: found for run, each in zip(chosen, checkpoints, strict=True) if (found := _departures(run, each))
@@ -75,6 +79,8 @@ def run_study(
 
 def _measure(checkpoint: Checkpoint, condition: str, studies: Sequence[str]) -> dict[str, xr.Dataset]:
     model = ah.NGPT(checkpoint)
+    if condition == FALLBACK:
+        return {"extension": fallback_scoring.measure(model)}
     run = Scorer(model)
     placement = ah.colors.placement(model)
     parts = {}
@@ -105,7 +111,7 @@ def _choose(source: PathLike | None, conditions: Collection[str], quick: bool) -
             f"{source} holds no run of {', '.join(conditions)}. Name each file <condition>-s<seed>, as in "
             f"{ANCHORED}-s0.eqx. Found: {brief([run.name for run in found])}."
         )
-    return chosen, [run.name for run in found if run.condition not in CONDITIONS]
+    return chosen, [run.name for run in found if run.condition not in (*CONDITIONS, FALLBACK)]
 
 
 def _named_by_provenance(run: Run) -> Run:
@@ -120,6 +126,8 @@ def _departures(run: Run, checkpoint: Checkpoint) -> list[str]:
     """The settings in which a run from our trainer differs from the condition that it is named for."""
     published = ah.Recipe.published(str(run.condition)).describe()
     recipe = checkpoint.provenance.get("recipe", {})
+    if recipe:  # a recipe without a fallback doesn't mention one
+        published, recipe = ({"fallback": None} | each for each in (published, recipe))
     differing = [name for name in published if name != "name" and recipe.get(name, published[name]) != published[name]]
     return differing + ["ablated weights"] * ("ablated" in checkpoint.provenance)
 

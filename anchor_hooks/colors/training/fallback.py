@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from anchor_adapters.trace import Trace
 from anchor_hooks.colors.lines import training_lines
 from anchor_hooks.colors.training.answers import AnswerTable, answers_to
 from anchor_hooks.colors.training.batches import label_chance
@@ -17,10 +18,12 @@ from anchor_hooks.subspaces.subspace import Subspace
 from anchor_hooks.training.terms import Step
 
 LABELLED_LINES, OTHER_LINES = 8, 24
-WEIGHTS = {"fallback": 0.2, "clean": 0.2, "keep": 1.0, "write": 3.0}
+WEIGHTS = {"fallback": 0.2, "clean": 0.2, "keep": 1.0, "write": 1.0, "overshoot": 0.05}
 UNTOUCHED_BELOW = 0.3
 """A line is free of the concept if both its operands' embeddings are aligned less than this."""
+SHARE_OF_THE_BOUND = 0.7
 _OPERANDS = [0, 2]
+_NEGLIGIBLE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -56,19 +59,26 @@ class FallbackLoss:
         logits, others = edited.logits(), slice(LABELLED_LINES, None)
         right = tokens[:, 4].to(logits.device)
 
-        arriving = [self.axis.alignment(edited.states(index, arriving=True)[others]) for index in edited.depths()]
         # Most lines with the concept carry no label. To keep those right too would teach the model to do without it.
-        is_free = arriving[0][:, _OPERANDS].amax(1) < UNTOUCHED_BELOW
+        is_free = self.axis.alignment(edited.states(0, arriving=True)[others, _OPERANDS]).amax(1) < UNTOUCHED_BELOW
+        written, bound = (_mean(self._alignments(trace)[others].square(), is_free) for trace in (edited, edited.clean))
+        allowed = SHARE_OF_THE_BOUND**2 * bound.detach() + _NEGLIGIBLE**2
         losses = {
             "fallback": F.cross_entropy(logits[:LABELLED_LINES], self.answers[labelled].to(logits.device)),
             # Otherwise the fallback leaks into the unedited model.
             "clean": F.cross_entropy(edited.clean.logits()[:LABELLED_LINES], right[:LABELLED_LINES]),
             "keep": _mean(F.cross_entropy(logits[others], right[others], reduction="none"), is_free),
             # What the blocks put back on the axis is what the edit has to write.
-            "write": _mean(torch.stack(arriving[1:]).square().mean((0, 2)), is_free),
+            "write": written.mean(),
+            # The same against each site's own bound, which at the newline is tiny.
+            "overshoot": ((written + _NEGLIGIBLE**2) / allowed).log().relu().mean(),
         }
         return torch.stack([WEIGHTS[name] * loss for name, loss in losses.items()]).sum()
 
+    def _alignments(self, trace: Trace) -> Float[Tensor, "line position slice"]:
+        """Of the states that each block hands on."""
+        return torch.stack([self.axis.alignment(trace.states(k, arriving=True)) for k in trace.depths()[1:]], dim=2)
 
-def _mean(values: Float[Tensor, " line"], counted: Bool[Tensor, " line"]) -> Tensor:
-    return (values * counted).sum() / counted.sum().clamp_min(1)
+
+def _mean(values: Float[Tensor, " line *rest"], counted: Bool[Tensor, " line"]) -> Float[Tensor, "*rest"]:
+    return values[counted].sum(0) / counted.sum().clamp_min(1)

@@ -60,11 +60,9 @@ def _random_floor(damage: xr.DataArray, random: xr.DataArray) -> list[Item]:
         for index in red["slice"].values:
             here, most = red.sel(site=site, slice=index), float(floor.sel(site=site, slice=index))
             above = [str(fit) for fit in here.fit.values if here.sel(fit=fit).min() > most]
-            rows.append(
-                {"site": site, "slice": int(index), "random, at most": most}
-                | {str(fit): Spread.of(here.sel(fit=fit)) for fit in here.fit.values}
-                | {"above it in every seed": ", ".join(above) or "none"}
-            )
+            row: Row = {"site": site, "slice": int(index), "random, at most": most}
+            row |= {str(fit): Spread.of(here.sel(fit=fit)) for fit in here.fit.values}
+            rows.append(row | {"above it in every seed": ", ".join(above) or "none"})
     return [
         f"Removing any direction does some damage. The floor is the most that one of {random.sizes['draw']} random "
         "directions did to red lines at the same site, in any seed.",
