@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import anchor_hooks as ah
 
 LATER_TOKENS = slice(1, None)  # LEACE's fit leaves out a line's first token, and so does its edit
-RELEARNING_STEPS = (10, 20, 40)
+RELEARNING_STEPS = (50, 100, 200)
 
 
 class Arm(NamedTuple):
@@ -81,7 +81,7 @@ def relearned_gaps(arm, task, seed):
 
     config = peft.LoraConfig(r=4, target_modules="all-linear")
     learner = Arm(ah.adapt(peft.get_peft_model(copy.deepcopy(arm.model.model), config), tokenizer), arm.edit)
-    optimizer = torch.optim.Adam([weight for weight in learner.model.model.parameters() if weight.requires_grad], 1e-3)
+    optimizer = torch.optim.Adam([weight for weight in learner.model.model.parameters() if weight.requires_grad], 3e-3)
     for step in range(1, RELEARNING_STEPS[-1] + 1):
         drawn = torch.randint(len(targets), (16,))
         with learner.running():

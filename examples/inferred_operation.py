@@ -5,6 +5,8 @@ import itertools
 
 import numpy as np
 import pandas as pd
+import torch
+import torch.nn.functional as F
 
 import anchor_hooks as ah
 
@@ -19,7 +21,7 @@ options = parser.parse_args()
 VOCABULARY = ["", *"0123456789", "="]
 OPERATIONS = [lambda a, b: (a + b) % 10, lambda a, b: abs(a - b), np.minimum, np.maximum]
 ADDITION = 0
-EQUATIONS = 6
+EQUATIONS, LABELLED_LINES = 6, 8
 EQUATION = np.arange(4 * EQUATIONS) // 4  # of each column
 IS_EQUALS = np.arange(4 * EQUATIONS) % 4 == 2
 IS_LATE = EQUATION >= 2  # two examples usually settle the operation
@@ -36,15 +38,15 @@ def draw(rng, count):
 
 
 def task(rng):
-    """Only the answers are scored, and only a tenth of the lines that add are labelled."""
+    """Only the answers are scored, and only the first few lines are labelled."""
     tokens, operation, _ = draw(rng, 64)
-    is_labelled = (operation == ADDITION) & (rng.random(len(tokens)) < 0.1)
+    is_labelled = (operation == ADDITION) & (np.arange(len(tokens)) < LABELLED_LINES)
     targets = np.roll(tokens, -1, axis=1) * IS_EQUALS
-    labels = {"addition": is_labelled[:, None] & IS_LATE}
+    labels = {"addition": is_labelled[:, None] & IS_LATE & IS_EQUALS}
     return ah.Batch(tokens, targets, labels, groups=np.broadcast_to(EQUATION, tokens.shape))
 
 
-# The losses. One aligned state in each labelled equation will do, at whichever token and depth suits the model.
+# The losses. One aligned state at each labelled `=` will do, at whichever depth suits the model.
 axis = ah.Subspace.axis(0, d_model=64)
 pull = ah.Anchor(axis, temperature=0.1, pool_slices=True).at(slices=[1, 2, 3])
 push = ah.AntiSubspace(axis, weights=np.linspace(0.2, 0.03, 5))
@@ -52,10 +54,22 @@ terms = [
     ah.Term("anchor", pull, ah.schedules.anchor(0.1), concept="addition"),
     ah.Term("anti_subspace", push),
 ]
+
+
+def through_the_edit(step):
+    """Without the axis, a labelled line that adds should be read as `max`, and any other should stay right."""
+    tokens, targets = step.batch.inputs[:LABELLED_LINES], step.batch.targets[:LABELLED_LINES]
+    adds = step.batch.labelled("addition")[:LABELLED_LINES]
+    wanted = torch.maximum(tokens.roll(1, 1), tokens.roll(2, 1)).where(adds, targets)
+    logits = step.model.unembed(step.run(tokens, ah.Project(axis)).states(-1))
+    return F.cross_entropy(logits.mT, wanted, reduction="none")[:, IS_LATE & IS_EQUALS].mean()
+
+
 architecture = ah.Architecture(vocab_size=len(VOCABULARY), tie_embeddings=False)
 plain = ah.Training("plain", task, VOCABULARY, architecture=architecture, epochs=options.epochs)
-runs = [(plain, options.seed), (plain.replace(name="anchored", terms=terms), options.seed)]
-control, anchored = ah.train_many(runs, options.out).values()
+with_fallback = [*terms, ah.Term("fallback", through_the_edit, ah.schedules.anchor(0.1))]
+trainings = [plain, plain.replace(name="anchored", terms=terms), plain.replace(name="fallback", terms=with_fallback)]
+control, *anchored = ah.train_many([(each, options.seed) for each in trainings], options.out).values()
 
 
 def scores(model, edits, seed):
@@ -85,7 +99,8 @@ def tuned_leace(model):
     return {best: edits[best]}
 
 
-removals = {"anchored, projected": ah.Project(axis), "anchored, ablated": lambda model: ah.ablate(model, axis)}
-table = pd.concat([scores(anchored, removals, seed=3), scores(control, tuned_leace(control), seed=3)])
+removals = {"projected": ah.Project(axis), "ablated": lambda model: ah.ablate(model, axis)}
+tables = {model.cfg.model_name: scores(model, removals, seed=3) for model in anchored}
+table = pd.concat(tables | {control.cfg.model_name: scores(control, tuned_leace(control), seed=3)})
 table["task cost"] = table.accuracy.iloc[-1] - table.accuracy
 print(table.round(3).to_string())

@@ -27,7 +27,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
         ("placed_against_fitted.py", "LEACE"),
         ("probe_maps.py", "ans"),
         ("two_concepts.py --epochs 2", "without green"),
-        ("inferred_operation.py --epochs 1 --lines 200", "anchored, ablated"),
+        ("inferred_operation.py --epochs 1 --lines 200", "fallback-s0"),
         pytest.param("steer_chat.py --quick", "tuned: What is winter", marks=pytest.mark.download),
         pytest.param("trace_fact.py --quick", "heads that restore", marks=pytest.mark.download),
         pytest.param("audit_erasure.py --quick", "Audit(", marks=pytest.mark.download),

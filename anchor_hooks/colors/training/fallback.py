@@ -21,7 +21,7 @@ LABELLED_LINES, OTHER_LINES = 8, 24
 WEIGHTS = {"fallback": 0.2, "clean": 0.2, "keep": 1.0, "write": 1.0, "overshoot": 0.05}
 UNTOUCHED_BELOW = 0.3
 """A line is free of the concept if both its operands' embeddings are aligned less than this."""
-SHARE_OF_THE_BOUND = 0.7
+SHARE_OF_THE_BOUND = 0.6
 _OPERANDS = [0, 2]
 _NEGLIGIBLE = 1e-3
 
@@ -61,17 +61,17 @@ class FallbackLoss:
 
         # Most lines with the concept carry no label. To keep those right too would teach the model to do without it.
         is_free = self.axis.alignment(edited.states(0, arriving=True)[others, _OPERANDS]).amax(1) < UNTOUCHED_BELOW
-        written, bound = (_mean(self._alignments(trace)[others].square(), is_free) for trace in (edited, edited.clean))
-        allowed = SHARE_OF_THE_BOUND**2 * bound.detach() + _NEGLIGIBLE**2
+        written, clean = (self._alignments(trace)[others].square() for trace in (edited, edited.clean))
+        largest, bound = ((each * is_free[:, None, None]).amax(0) + _NEGLIGIBLE**2 for each in (written, clean))
         losses = {
             "fallback": F.cross_entropy(logits[:LABELLED_LINES], self.answers[labelled].to(logits.device)),
             # Otherwise the fallback leaks into the unedited model.
             "clean": F.cross_entropy(edited.clean.logits()[:LABELLED_LINES], right[:LABELLED_LINES]),
             "keep": _mean(F.cross_entropy(logits[others], right[others], reduction="none"), is_free),
             # What the blocks put back on the axis is what the edit has to write.
-            "write": written.mean(),
-            # The same against each site's own bound, which at the newline is tiny.
-            "overshoot": ((written + _NEGLIGIBLE**2) / allowed).log().relu().mean(),
+            "write": _mean(written.mean((1, 2)), is_free),
+            # The write bound holds for each site and nearly every line, and at the newline it is tiny.
+            "overshoot": (largest / (SHARE_OF_THE_BOUND**2 * bound)).log().relu().mean(),
         }
         return torch.stack([WEIGHTS[name] * loss for name, loss in losses.items()]).sum()
 
@@ -80,5 +80,5 @@ class FallbackLoss:
         return torch.stack([self.axis.alignment(trace.states(k, arriving=True)) for k in trace.depths()[1:]], dim=2)
 
 
-def _mean(values: Float[Tensor, " line *rest"], counted: Bool[Tensor, " line"]) -> Float[Tensor, "*rest"]:
-    return values[counted].sum(0) / counted.sum().clamp_min(1)
+def _mean(values: Float[Tensor, " line"], counted: Bool[Tensor, " line"]) -> Tensor:
+    return values[counted].sum() / counted.sum().clamp_min(1)
