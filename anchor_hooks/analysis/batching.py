@@ -184,6 +184,20 @@ def in_batches(
     surely(run_all, then=partial(_restore_modes, torch.is_grad_enabled(), torch.get_num_threads()))
 
 
+def mixes_lines(editors: Sequence[Editor]) -> bool:
+    """Whether one of them has to see all the lines at once."""
+    return any(isinstance(editor, Plan) and editor.mixes_lines for editor in editors)
+
+
+def check_fits_as_one(lines: int, usual_lines: int) -> None:
+    """Refuse one batch of far more `lines` than is usual."""
+    if lines > _MOST_BATCHES_AS_ONE * usual_lines:
+        raise AnchorHooksError(
+            f"An Apply sees all {lines:,} lines at once, which are too many. If it treats each line by itself, "
+            f"say so with batch_size={usual_lines}."
+        )
+
+
 def _restore_modes(grad: bool, threads: int) -> None:
     torch.set_grad_enabled(grad)
     if torch.get_num_threads() != threads:
@@ -192,13 +206,10 @@ def _restore_modes(grad: bool, threads: int) -> None:
 
 def _batch_size(job: Job, lines: int, threads: int, plans: Sequence[Plan]) -> int:
     """Equal batches that fit the cache, as many for each thread."""
-    full_batches = lines / max(job.most_tokens // job.read.stop, 1)
-    if any(isinstance(plan, Plan) and plan.mixes_lines for plan in (*job.enclosing, *plans)):
-        if full_batches > _MOST_BATCHES_AS_ONE:
-            raise AnchorHooksError(
-                f"An Apply sees all {lines:,} lines at once, which are too many. If it treats each line by itself, "
-                f"say so with batch_size={math.ceil(lines / full_batches)}."
-            )
+    most_lines = max(job.most_tokens // job.read.stop, 1)
+    if mixes_lines([*job.enclosing, *plans]):
+        check_fits_as_one(lines, most_lines)
         return lines
+    full_batches = lines / most_lines
     threads = min(threads, math.ceil(4 * full_batches))  # on less than a quarter of a batch, threads mostly wait
     return math.ceil(lines / (threads * math.ceil(full_batches / threads)))

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -21,13 +22,14 @@ from anchor_hooks.analysis.arms import Arm, plan_of
 from anchor_hooks.analysis.sweeps import sweep
 from anchor_hooks.edits.edit import Chain, Edit
 from anchor_hooks.edits.operators import SubspaceOperator
-from anchor_hooks.edits.placement import Indices, PerSlice, Placed
+from anchor_hooks.edits.placement import Indices, Placed, Subspaces, parse_subspaces
 from anchor_hooks.questions.audit_report import Audit
 from anchor_hooks.questions.groups import line_groups
 from anchor_hooks.questions.measuring import value_by_line
 from anchor_hooks.subspaces.labels import parse_labels
-from anchor_hooks.subspaces.subspace import Subspace
+from anchor_hooks.subspaces.subspace import Feature, Subspace
 
+MAX_LINES = 20_000
 _DRAWS = 4000
 _USUAL_SLICES = 4
 
@@ -53,7 +55,7 @@ def audit(
     Args:
         model: Any model.
         edit: An edit, another model such as an ablated one, or a function from the model to one of those.
-        lines: Text, chats, ids or a tokenizer's output. Give others than the edit was fitted on.
+        lines: Up to 20,000, as text, chats, ids or a tokenizer's output. Give others than the edit was fitted on.
         labels: Each line's class. Lines labelled -100, NaN or None are left out.
         text: Ordinary lines, on which the KL from the clean model is measured.
         groups: A label for each line, such as its template or its pair. A group stays in one fold, as repeats do.
@@ -67,6 +69,8 @@ def audit(
 
     adapter, seed = adapt(model), whole_number("seed", seed, 0, 2**32 - 1)
     frame, ordinary = adapter.frame(lines), adapter.frame(text)
+    if (count := max(len(frame.real), len(ordinary.real))) > MAX_LINES:
+        raise AnchorHooksError(f"An audit takes up to {MAX_LINES:,} lines, and these are {count:,}. Give a sample.")
     is_labelled, classes = _classes(labels, len(frame.real))
     group = line_groups(frame, groups)[is_labelled]
     folds = fresh_probes.grouped_folds(classes, group, seed)
@@ -121,26 +125,25 @@ def _slices(adapter: Adapter, edit: Arm, slices: Indices | None) -> list[int]:
 
 def _random_control(edit: Arm, seed: int) -> dict[str, Arm]:
     """The same edit along random directions, if all its operators have a subspace."""
-    if not isinstance(edit, Edit) or not all(isinstance(step, SubspaceOperator) for step in edit.steps):
+    steps = edit.steps if isinstance(edit, Edit) else ()
+    operators = [step for step in steps if isinstance(step, SubspaceOperator)]
+    if not operators or len(operators) < len(steps):
         return {}
+    # Not `seed` itself, from which the edit's own directions may have been drawn.
+    seeds = np.random.default_rng(seed).integers(2**31, size=len(operators)).tolist()
+    drawn = [
+        replace(each, subspace=_random_like(each.subspace, own)) for each, own in zip(operators, seeds, strict=True)
+    ]
+    return {"random edit": Chain(tuple(drawn))}
 
-    def like(subspace: Subspace, step: int) -> Subspace:
-        if not subspace.rank:
-            return subspace
-        # Not `seed` itself, from which the edit's own directions may have been drawn.
-        basis = Subspace.random(subspace.d_model, subspace.rank, seed + 2**32 - 1 - 977 * step).basis
-        return Subspace(basis, basis, subspace.mean.detach(), "random", subspace.origin, subspace.point, subspace.gap)
 
-    steps = []
-    for number, step in enumerate(edit.steps):
-        given = step.subspace  # type: ignore[attr-defined]
-        drawn = (
-            {key: like(each, number) for key, each in given.items}
-            if isinstance(given, PerSlice)
-            else like(given, number)
-        )
-        steps.append(replace(step, subspace=drawn))  # type: ignore[call-arg]
-    return {"random edit": Chain(tuple(steps))}
+def _random_like(given: Subspaces, seed: int) -> Subspaces:
+    if not isinstance(parsed := parse_subspaces(given), Subspace):
+        return {key: cast(Subspace, _random_like(each, seed)) for key, each in parsed.items}
+    if not parsed.rank:
+        return parsed
+    random = replace(Subspace.random(parsed.d_model, parsed.rank, seed), point=parsed.point, gap=parsed.gap)
+    return random if isinstance(parsed, Feature) else replace(random, mean=parsed.mean.detach())
 
 
 def _states(

@@ -19,7 +19,7 @@ from anchor_adapters.scope import Editor, Scope, open_editors
 from anchor_adapters.stacking import Stack
 from anchor_hooks.analysis import metrics
 from anchor_hooks.analysis.arms import Arms, Axes, check_distinct, check_stands_in, listed_arms, plan_of
-from anchor_hooks.analysis.batching import Job, in_batches
+from anchor_hooks.analysis.batching import Job, check_fits_as_one, in_batches, mixes_lines
 from anchor_hooks.analysis.labelling import measured
 from anchor_hooks.edits.plan import Plan
 from anchor_hooks.questions.prompts import prompts_to_continue, shown_prompts
@@ -91,9 +91,11 @@ def generate(
     for other in {plan.adapter for plan in plans if plan.adapter.model is not adapter.model}:
         check_stands_in(other, adapter, frame, bool(writing.enclosing) or adapter.has_others_hooks())
     most_lines = writing.usual_batch_size() if batch_size is None else whole_number("batch_size", batch_size, 1)
+    fewest_lines = len(shown) if batch_size is None and mixes_lines([*writing.enclosing, *plans]) else 1
+    check_fits_as_one(fewest_lines, most_lines)
     replies: dict[_Copy, Replies] = {copy: [] for copy in copies}
     with tqdm(total=len(copies) * len(shown), desc=adapter.name, unit="text", disable=not progress) as bar:
-        for some, lines in writing.batches(copies, most_lines):
+        for some, lines in writing.batches(copies, max(most_lines, fewest_lines), fewest_lines):
             for copy, written in zip(some, writing.write(some, lines), strict=True):
                 replies[copy] += written
                 bar.update(len(written))
@@ -131,14 +133,16 @@ class _Writing:
     def usual_batch_size(self) -> int:
         return max(min(_TOKENS_PER_BATCH // (self.prompts.shape[1] + self.steps), _LINES_PER_BATCH), 1)
 
-    def batches(self, copies: Sequence[_Copy], most_lines: int) -> Iterator[tuple[list[_Copy], slice]]:
+    def batches(
+        self, copies: Sequence[_Copy], most_lines: int, fewest_lines: int
+    ) -> Iterator[tuple[list[_Copy], slice]]:
         """As many copies as fit, since they share their prompts' work, and then as many lines."""
         by_model: dict[torch.nn.Module, list[_Copy]] = {}
         for copy in copies:
             by_model.setdefault(copy.plan.adapter.model, []).append(copy)
         for own in by_model.values():
             adapter = own[0].plan.adapter
-            stacked = 1 if adapter.has_others_hooks() else min(len(own), most_lines)
+            stacked = 1 if adapter.has_others_hooks() else min(len(own), most_lines // fewest_lines)
             lines = most_lines // stacked if adapter.can_pad_left or not self.prompts.is_padded else 1
             for line, first in itertools.product(range(0, self.prompts.shape[0], lines), range(0, len(own), stacked)):
                 yield own[first : first + stacked], slice(line, line + lines)

@@ -62,6 +62,11 @@ def test_a_random_edit_is_exposed():
     assert audit(planted(), ah.Project(ah.Subspace.random(WIDTH))).verdict == "still there"
 
 
+def test_steering_by_an_sae_feature_has_a_control_too():
+    feature = ah.Subspace.sae(AXIS.basis[0], AXIS.basis[0], 0.0, center=torch.ones(WIDTH))
+    assert "random edit" in audit(planted(), ah.Steer(feature, 1), slice(40)).results.arm
+
+
 def test_a_concept_that_only_an_mlp_reads_is_exposed():
     assert audit(planted(as_a_product=True), ah.Project(AXIS)).verdict == "only hidden"
 

@@ -137,3 +137,10 @@ def test_bad_input_is_refused_before_anything_runs(arguments, message, monkeypat
     monkeypatch.setattr(type(model), "generate", None)
     with refused(message):
         generate(model, **{"prompts": PROMPTS} | arguments)
+
+
+def test_a_function_sees_all_the_lines_at_once(monkeypatch):
+    monkeypatch.setattr("anchor_hooks.questions.generating._LINES_PER_BATCH", 2)
+    seen = []
+    generate(shared("gpt2-plain"), PROMPTS, [None, ah.Apply(lambda x: seen.append(len(x)) or x).at(1)])
+    assert set(seen) == {3}

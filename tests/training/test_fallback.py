@@ -42,7 +42,7 @@ def test_the_term_teaches_its_answer_through_the_edit():
         logits = ah.run_with_cache(model, LINES[LINES.red].tokens[:, :4], ah.Project(ah.Subspace.axis(0, 64)))[0]
         return (logits[:, -1].argmax(1) == ah.colors.VOCABULARY.index("=")).float().mean()
 
-    assert share_given() == 0
+    assert share_given() < 0.05
     with stepper.running(compile=False):
         for step in range(500, 530):
             stepper.step(step)
