@@ -35,6 +35,21 @@ def test_a_version_2_edit_gives_what_it_did_when_it_was_saved():
     close(ah.run_with_cache(model, EXPECTED["tokens"], edit)[0], json.loads((DATA / "edit-v2-logits.json").read_text()))
 
 
+def test_a_version_1_subspace_and_a_conditional_edit_give_what_they_did_when_they_were_saved():
+    model, expected = ah.load(DATA / "model-v1.safetensors"), json.loads((DATA / "subspace-v1-logits.json").read_text())
+    edits = (
+        ah.Clamp(ah.Subspace.open(DATA / "subspace-v1.safetensors"), 2),
+        ah.load_edit(DATA / "edit-v2-when.safetensors"),
+    )
+    for edit, logits in zip(edits, expected, strict=True):
+        close(ah.run_with_cache(model, EXPECTED["tokens"], edit)[0], logits)
+
+
+def test_a_version_2_study_opens_with_its_tables():
+    saved = json.loads((DATA / "study-v2/results.json").read_text())
+    assert ah.Study.open(DATA / "study-v2").tables["fallback_by_seed"] == saved["tables"]["fallback_by_seed"]
+
+
 def test_a_version_1_training_state_resumes():
     training = color_training(ah.Recipe("training-v1"))
     model, files = ah.load(DATA / "model-v1.safetensors"), RunFiles(DATA, identity(training, 0))

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-import gguf
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -26,6 +25,8 @@ _FIRST_SLICE = 2
 
 def write_control_vectors(path: PathLike, vectors: ControlVectors) -> None:
     """Write a file that adds these `vectors` at a scale of 1. It may replace only another such file."""
+    import gguf  # only now, as every edit would otherwise wait for it
+
     if min(vectors) < _FIRST_SLICE:
         raise AnchorHooksError(
             f"llama.cpp can't steer slice {min(vectors)}. Place the edit from slice {_FIRST_SLICE} on, with .at."
@@ -45,6 +46,8 @@ def write_control_vectors(path: PathLike, vectors: ControlVectors) -> None:
 
 def read_control_vectors(path: Path) -> ControlVectors:
     """The vectors of a GGUF file, without those that are zero."""
+    import gguf
+
     vectors: dict[int, Tensor] = {}
     for tensor in gguf.GGUFReader(path).tensors:
         if not (named := re.fullmatch(r"direction\.([1-9]\d{0,5})", tensor.name)):

@@ -66,6 +66,10 @@ def test_the_command_gives_a_whole_self_contained_report(tmp_path):
     tuned = results["tables"]["tuned_post_hoc"][0]
     assert f"the un-anchored runs' are {tuned['errors']['mean']:.3f}" in page.text.partition("Discussion")[2]
 
+    assert [row["seed"] for row in results["tables"]["fallback_by_seed"]] == list(range(5))
+    relearned = xr.load_dataset(tmp_path / "arrays/extension-fallback.nc").relearned.sel(start="ablated")
+    assert f"red accuracy is {float(relearned[:, -1].mean()):.2f}, against" in page.text
+
     images, names = [attributes for tag, attributes in page.tags if tag == "img"], [tag for tag, _ in page.tags]
     assert all(each["alt"] and each["src"].startswith("data:image/png") for each in images)
     assert names.count("figure") == names.count("figcaption") > 0
