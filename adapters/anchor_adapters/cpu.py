@@ -25,6 +25,11 @@ def onednn_product(weight: Tensor, x: Tensor, then: str) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(weight, x.T, None, then, [], "none")
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The same for `F.linear`."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
 def thread_count() -> int:
     """How many worker threads to use."""
     return min(torch.get_num_threads(), MOST_WORKERS)

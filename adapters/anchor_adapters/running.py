@@ -14,6 +14,7 @@ from anchor_adapters.base import Adapter
 from anchor_adapters.frame import Frame
 from anchor_adapters.packing import ByPoint
 from anchor_adapters.points import STREAM, Point, Tap
+from anchor_adapters.products import speed_up
 from anchor_adapters.scope import Editor, Observer, Scope
 
 Chosen = tuple[Int[Tensor, " chosen"], Int[Tensor, " chosen"]]
@@ -66,6 +67,7 @@ def run_to(
             Collector.read(collector, point, arriving, leaving := scope.edit(point, arriving))
             _bypass(scope, adapter.blocks[:first], leaving)
         if collector.points:
+            speed_up(adapter.blocks[max(first, 0) :], frame.shape[0] * frame.shape[1], scope.attachments)
             with suppress(_Finished):
                 _forward(adapter, frame)
 
@@ -123,6 +125,7 @@ def _narrowed(scope: Scope, frame: Frame, chosen: Chosen) -> Tensor:
     def keep_chosen(_: nn.Module, *arguments: Any) -> object:
         return head.replaced(arguments, head.read(arguments)[chosen][None])
 
+    speed_up([scope.adapter.head], len(chosen[0]), scope.attachments)
     scope.attachments.add_hook(head, HookKey("narrow", scope.adapter.stream[-1]), keep_chosen)
     return _forward(scope.adapter, frame)[0]
 

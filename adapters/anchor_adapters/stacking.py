@@ -1,6 +1,6 @@
 """Running copies of one batch as a single larger one, each under its own edits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from anchor_adapters.frame import Frame
 from anchor_adapters.packing import EditStates
 from anchor_adapters.points import Point
+from anchor_adapters.products import linear_layers, product
 from anchor_adapters.scope import Editor, Scope
 
 
@@ -33,9 +34,8 @@ class Stack(Editor):
 
     def prepare(self, scope: Scope) -> None:
         if scope.adapter.W_E.is_cpu:  # a GPU would only wait for the comparisons
-            for layer in (module for block in scope.adapter.blocks for module in block.modules()):
-                if _is_plain_product(layer):
-                    scope.attachments.wrap_method(layer, "forward", lambda forward: partial(self._once_each, forward))
+            for layer in linear_layers([*scope.adapter.blocks, scope.adapter.head]):
+                scope.attachments.set_attribute(layer, "forward", partial(self._once_each, layer))
 
     def for_pass(self, frame: Frame) -> EditStates:
         one_copy = (replace(frame.select(rows), part_of=self.part_of) for rows in self.rows)
@@ -50,28 +50,20 @@ class Stack(Editor):
 
         return edit
 
-    def _once_each(
-        self, forward: Callable[[Tensor], Tensor], states: Float[Tensor, "*tokens width"]
-    ) -> Float[Tensor, "*tokens out"]:
+    def _once_each(self, layer: nn.Module, states: Float[Tensor, "*tokens width"]) -> Float[Tensor, "*tokens out"]:
         """A layer's output, in which a token that is the same as in the copy before is not computed again.
 
         So the tokens before a patch cost little, whatever the architecture.
         """
         copies = len(self.rows)
         if states.ndim != 3 or states.shape[1] == 1 or len(states) % copies:  # while decoding, little is shared
-            return forward(states)
+            return product(layer, states)
         by_copy = states.reshape(copies, -1, states.shape[-1])
         is_new = torch.ones(by_copy.shape[:2], dtype=torch.bool)
         is_new[1:] = (by_copy[1:] - by_copy[:-1]).abs_().amax(-1) != 0
         if is_new.all():
-            return forward(states)
+            return product(layer, states)
         # Each token takes the result of the latest copy in which it was new.
         sources = (is_new.flatten().cumsum(0) - 1).view_as(is_new).where(is_new, 0).cummax(0).values
-        results = forward(by_copy.flatten(0, 1).index_select(0, is_new.flatten().nonzero()[:, 0]))
+        results = product(layer, by_copy.flatten(0, 1).index_select(0, is_new.flatten().nonzero()[:, 0]))
         return results.index_select(0, sources.flatten()).unflatten(0, states.shape[:2])
-
-
-def _is_plain_product(layer: nn.Module) -> bool:
-    """Whether a layer treats each token by itself, with its weights at hand. `Conv1D` is GPT-2's `Linear`."""
-    is_product = type(layer) is nn.Linear or type(layer).__qualname__ == "Conv1D"
-    return is_product and "forward" not in vars(layer)

@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from anchor_adapters.frame import Frame
 from anchor_adapters.points import Point
 from anchor_adapters.positions import Positions
 from anchor_adapters.running import run_to
@@ -31,6 +32,8 @@ def each_trace(batch: Batch, plans: Sequence[Plan], most_lines: int | None) -> I
             yield number, batch.edited(plan)
 
     for depth, numbers in by_depth.items():
+        # A copy shares the tokens before its edit with the copy above it, if that one's edit comes later still.
+        numbers.sort(key=lambda number: -_first_column(plans[number], batch.frame))
         size = math.ceil(len(numbers) / math.ceil(len(numbers) / room))
         for first in range(0, len(numbers), size):
             some = numbers[first : first + size]
@@ -38,6 +41,10 @@ def each_trace(batch: Batch, plans: Sequence[Plan], most_lines: int | None) -> I
                 yield from ((number, batch.edited(plans[number])) for number in some)
             else:
                 yield from zip(some, _stacked(batch, [plans[number] for number in some], depth), strict=True)
+
+
+def _first_column(plan: Plan, frame: Frame) -> int:
+    return min(0 if mask is None else int(mask.any(0).int().argmax()) for mask in plan.masks(frame))
 
 
 def _stacked(batch: Batch, plans: Sequence[Plan], depth: int) -> Iterator[Trace]:

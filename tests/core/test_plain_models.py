@@ -308,3 +308,13 @@ def test_a_model_that_transformers_will_not_save_is_named(tmp_path):
     with refused("(?s)refuses to save.*temperature"):
         ah.export(model, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["gpt2-plain", "llama-lora", "gpt2", "neox-plain"])
+def test_faster_products_give_the_models_own_logits(name, monkeypatch):
+    monkeypatch.setattr("anchor_adapters.products._FEWEST_WEIGHTS", 1)
+    model, tokens = shared(name), random_tokens(20, 5)
+    with torch.profiler.profile() as profile:
+        swept = ah.sweep(model, tokens, None, {"logits": lambda trace: trace.logits()})
+    assert any("mkldnn" in event.key for event in profile.key_averages()) == torch.backends.mkldnn.is_available()
+    close(swept.logits, logits_of(model, tokens)[:, -1])
