@@ -39,4 +39,7 @@ def product(layer: nn.Module, states: Float[Tensor, "*tokens width"]) -> Float[T
 
 def _gains(layer: nn.Module) -> bool:
     weight = layer._parameters.get("weight")  # a quantized one is of another class, and a pruned one isn't here
-    return type(weight) is nn.Parameter and weight.numel() >= _FEWEST_WEIGHTS and cpu.can_use_onednn(weight)
+    if type(weight) is not nn.Parameter or weight.numel() < _FEWEST_WEIGHTS:
+        return False
+    # On a slice of a larger weight, as a bridge's Q, K and V are, oneDNN is a thousand times slower.
+    return cpu.can_use_onednn(weight) and (weight.is_contiguous() or weight.T.is_contiguous())

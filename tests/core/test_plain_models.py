@@ -14,6 +14,7 @@ from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_AR
 import anchor_hooks as ah
 import outside
 import shapes
+from anchor_adapters import products
 from helpers import (
     LAYERS,
     attachments,
@@ -318,3 +319,11 @@ def test_faster_products_give_the_models_own_logits(name, monkeypatch):
         swept = ah.sweep(model, tokens, None, {"logits": lambda trace: trace.logits()})
     assert any("mkldnn" in event.key for event in profile.key_averages()) == torch.backends.mkldnn.is_available()
     close(swept.logits, logits_of(model, tokens)[:, -1])
+
+
+def test_a_slice_of_a_weight_takes_the_plain_product(monkeypatch):
+    monkeypatch.setattr("anchor_adapters.cpu.onednn_linear", None)
+    layer, states = torch.nn.Linear(300, 300), torch.ones(20, 300)
+    layer.weight = torch.nn.Parameter(torch.ones(300, 900)[:, :300].T)
+    with torch.no_grad():
+        assert products.product(layer, states).equal(layer(states))
