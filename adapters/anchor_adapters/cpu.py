@@ -40,7 +40,7 @@ def cache_sized(states: Tensor, dim: int = 0) -> list[slice]:
     """The lines of `states` in runs that each fit the cache. Work on a much larger tensor is mostly page faults."""
     if states.numel() <= NUMBERS_IN_CACHE or not states.is_cpu:
         return [slice(None)]
-    _keep_working_memory()
+    keep_working_memory()
     lines = states.shape[dim]
     size = max(NUMBERS_IN_CACHE * lines // states.numel(), 1)
     return [slice(first, first + size) for first in range(0, lines, size)]
@@ -52,7 +52,7 @@ def workers(count: int, threads_each: int | None = None) -> Iterator[Callable[..
 
     On small tensors this is up to twice as fast as splitting every operation, since data stays in one core's cache.
     """
-    _keep_working_memory()
+    keep_working_memory()
     threads, grad, inference = torch.get_num_threads(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     if count == 1 and threads_each is None:
         yield map
@@ -74,7 +74,7 @@ def workers(count: int, threads_each: int | None = None) -> Iterator[Callable[..
         torch.set_num_threads(threads)
 
 
-def _keep_working_memory() -> None:
+def keep_working_memory() -> None:
     """glibc returns freed memory above a threshold that follows the largest block it has seen freed (up to 32 MiB).
 
     Freeing one untouched block of that size spares a loop over small tensors its page faults, a quarter of its time.

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from anchor_adapters import cpu
 from anchor_adapters.frame import Frame
 from anchor_adapters.packing import EditStates
 from anchor_adapters.points import Point
@@ -34,6 +35,7 @@ class Stack(Editor):
 
     def prepare(self, scope: Scope) -> None:
         if scope.adapter.W_E.is_cpu:  # a GPU would only wait for the comparisons
+            cpu.keep_working_memory()
             for layer in linear_layers([*scope.adapter.blocks, scope.adapter.head]):
                 scope.attachments.set_attribute(layer, "forward", partial(self._once_each, layer))
 

@@ -19,7 +19,7 @@ def generated(model: nn.Module, prompts: Frame, steps: int, choose: Choose) -> N
     """By the model's own greedy search, so that its generation config's penalties and bans hold."""
 
     def force_choice(_: Tensor, logits: NextLogits) -> NextLogits:
-        return torch.full_like(logits, -torch.inf).scatter_(1, choose(logits).to(logits.device)[:, None], 0.0)
+        return logits.scatter(1, choose(logits).to(logits.device)[:, None], torch.finfo(logits.dtype).max)
 
     tokens = model.generate(  # type: ignore[operator]
         input_ids=prompts.ids,
