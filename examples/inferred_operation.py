@@ -95,7 +95,7 @@ def tuned_leace(model):
                 edit = ah.Project(leace, strength).at(range(first, last + 1), columns[None, :-1])
                 edits[f"LEACE × {strength}, slices {first}–{last}, {name}"] = edit
     tried = scores(model, edits, seed=2)
-    best = (tried.removal - tried.spill).idxmax()
+    best = (tried.removal - tried.spill).fillna(0).idxmax()
     return {best: edits[best]}
 
 
