@@ -26,12 +26,14 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
         ("compose_edits.py", "Lobe"),
         ("placed_against_fitted.py", "LEACE"),
         ("probe_maps.py", "ans"),
-        ("two_concepts.py --epochs 2", "without green"),
+        pytest.param("two_concepts.py --epochs 2", "without green", marks=pytest.mark.thorough),
         ("inferred_operation.py --epochs 1 --lines 200", "fallback-s0"),
         pytest.param("steer_chat.py --quick", "tuned: What is winter", marks=pytest.mark.download),
         pytest.param("trace_fact.py --quick", "heads that restore", marks=pytest.mark.download),
         pytest.param("audit_erasure.py --quick", "Audit(", marks=pytest.mark.download),
-        pytest.param("erase_gender.py --quick", "difference in means", marks=pytest.mark.download),
+        pytest.param(
+            "erase_gender.py --quick", "difference in means", marks=[pytest.mark.download, pytest.mark.thorough]
+        ),
         pytest.param("anchor_gender.py --quick", "The niece said that", marks=pytest.mark.download),
     ],
 )
@@ -42,9 +44,12 @@ def test_an_example_runs(command, printed, monkeypatch, capsys):
     assert printed in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "page", [pytest.param(p, id=p.name, marks=[pytest.mark.download] * ("distilbert/" in p.read_text())) for p in PAGES]
-)
+def marks_of(page):
+    is_long = page.name == "anchoring.md"  # anchor_gender.py makes the same calls
+    return [pytest.mark.download] * ("distilbert/" in page.read_text()) + [pytest.mark.thorough] * is_long
+
+
+@pytest.mark.parametrize("page", [pytest.param(page, id=page.name, marks=marks_of(page)) for page in PAGES])
 def test_the_code_on_a_page_runs_from_top_to_bottom(page, monkeypatch):
     monkeypatch.setattr("anchor_hooks.anchoring.passages.PASSAGE_COUNT", 64)  # for speed
     monkeypatch.setattr("anchor_hooks.anchoring.effects.CONTRAST_COUNT", 12)

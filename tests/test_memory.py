@@ -33,6 +33,7 @@ print(added_gigabytes(lambda: ah.fit_contrast(model, *tokens).diff_in_means()))
 """
 
 
+@pytest.mark.thorough
 def test_kl_over_a_large_vocabulary_and_a_contrast_of_wide_states():
     printed = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True, check=True).stdout
     kl, contrast = map(float, printed.split())

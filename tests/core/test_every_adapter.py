@@ -189,6 +189,7 @@ def test_a_plain_model_can_be_pickled_inside_a_scope():
 
 
 @pytest.mark.parametrize("name", ["ngpt", "gpt2", "llama-plain"])
+@pytest.mark.thorough
 def test_an_interrupt_at_any_line_of_a_sweep_leaves_the_model_as_it_was(name):
     model = build(name).train()
     files = "attachments.py", "interrupts.py", "scope.py", "running.py", "batching.py"

@@ -122,6 +122,7 @@ def test_a_full_disk_leaves_the_earlier_report_whole(own_runs, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_one_anchored_seed_is_scored_and_worker_processes_agree(tmp_path):
     for seed in range(2):
         tiny_ngpt(seed, n_layer=1).save(tmp_path / f"either-t100-s{seed}.eqx")

@@ -79,7 +79,7 @@ def check_gradients(terms, expected_of, compile=False, **architecture):
     [
         ({}, False),
         ({"line_mask_token": 3, "learnable_alpha": True, "tie_embeddings": True}, False),
-        pytest.param({}, True, marks=pytest.mark.slow),
+        pytest.param({}, True, marks=[pytest.mark.slow, pytest.mark.thorough]),
     ],
 )
 def test_terms_of_every_kind_give_the_gradients_of_the_hooked_model(architecture, compile):

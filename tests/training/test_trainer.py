@@ -114,6 +114,7 @@ def test_the_workers_of_a_killed_command_end_with_it(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_dask_cluster_gives_the_same_weights(finished):
     with Client(n_workers=2, threads_per_worker=1, dashboard_address=None) as client:
         models = ah.train_many([(RECIPE, 0), (RECIPE, 1)], backend="dask")
@@ -123,6 +124,7 @@ def test_a_dask_cluster_gives_the_same_weights(finished):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_without_a_compiler_it_trains_and_says_that_it_is_slower(finished, tmp_path):
     environment = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     result = subprocess.run(
