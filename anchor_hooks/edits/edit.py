@@ -159,6 +159,11 @@ class Operator(Placed, Edit, Storable):
     mixes_lines: ClassVar[bool] = False
     """Set this if a line's fate may depend on other lines. A sweep then doesn't split them into batches unasked."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.conditions, tuple) or not all(isinstance(each, Condition) for each in self.conditions):
+            raise AnchorHooksError(f"Conditions come from edit.when, and {brief(self.conditions)} did not.")
+
     @abstractmethod
     def move(self, states: States, site: Site) -> States:
         """The new states, in any floating dtype. Only those of the selected tokens are kept.

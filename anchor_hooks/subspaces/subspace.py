@@ -301,6 +301,11 @@ class Feature(Subspace):
     threshold: float
     decoder_length: float
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["bias"] = real_number("bias", self.bias)
+        vars(self).update({name: real_number(name, getattr(self, name), 0) for name in ("threshold", "decoder_length")})
+
     @cached_property
     def is_orthogonal(self) -> bool:
         return False
