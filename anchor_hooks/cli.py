@@ -1,6 +1,8 @@
 """The `anchor-hooks` command: a thin shell over the Python calls."""
 
+import io
 import json
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +31,8 @@ class _Commands(click.Group):
 @click.version_option(package_name="anchor-hooks")
 def main() -> None:
     """Remove an anchored concept from a transformer, and measure what that did."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Windows would redirect in a code page that lacks → and −
 
 
 def _job_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,6 +1,7 @@
 """Training runs from start to finish, one or many."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from anchor_hooks.colors.training.recipe import Recipe
 from anchor_hooks.colors.training.task import color_training
 from anchor_hooks.parallel import backend_named, job_count, run_jobs
 from anchor_hooks.training.fingerprint import identity
-from anchor_hooks.training.loop import Run
+from anchor_hooks.training.loop import Device, Run, is_gpu, train_runs
 from anchor_hooks.training.run_files import RunFiles
 from anchor_hooks.training.specification import Training
 
@@ -40,7 +41,7 @@ def train(
         compile: Whether to use `torch.compile`. By default, only for runs long enough to gain from it.
         progress: Whether to show a progress bar.
     """
-    return _checked_run(recipe, seed, out).train(device, compile, progress)
+    return train_runs([_checked_run(recipe, seed, out)], device, compile, progress)[0]
 
 
 def train_many(
@@ -55,12 +56,13 @@ def train_many(
 ) -> dict[str, NGPT]:
     """Train several runs through joblib, and return the models by `<name>-s<seed>`.
 
-    Each gives the weights that `train` would.
+    On a CPU each gives the very weights that `train` would. On a GPU the seeds of one recipe train stacked, which
+    rounds differently: the same call gives the same weights again, and another choice of seeds need not.
 
     Args:
         runs: `(recipe, seed)` pairs.
         out: A folder to save the runs in, and to resume them from. On a cluster, the workers must share it.
-        jobs: How many runs at a time. By default, one for each core.
+        jobs: How many processes. By default, one for each core, or on a GPU just one.
         backend: A joblib backend, such as "loky" or "dask". By default, the active one.
         device: By default a GPU, if there is one.
         compile: Whether to use `torch.compile`. By default, only for runs long enough to gain from it.
@@ -76,11 +78,20 @@ def train_many(
     for run in checked:
         if run.files:
             run.files.finished()  # refuses a clash now, before any run has started
+    # A job is one run or, on a GPU, all those of one recipe.
+    together: list[list[int]] = []
+    for number, (recipe, _) in enumerate(runs):
+        alike = [job for job in together if is_gpu(device) and runs[job[0]][0] == recipe]
+        if alike:
+            alike[0].append(number)
+        else:
+            together.append([number])
     with backend_named(backend):
-        workers = job_count(jobs, len(checked))
-        arguments = [(run, device, compile, progress and workers == 1) for run in checked]
-        checkpoints = list(run_jobs(_train_job, arguments, workers, "Training", progress and workers > 1))
-    models = dict(zip(names, map(NGPT, checkpoints), strict=True))
+        workers = job_count(jobs, len(together), all_cores=not is_gpu(device))
+        arguments = [([checked[n] for n in job], device, compile, progress and workers == 1) for job in together]
+        results = run_jobs(_train_job, arguments, workers, "Training", progress and workers > 1)
+        checkpoints = dict(zip(chain(*together), chain.from_iterable(results), strict=True))
+    models = {name: NGPT(checkpoints[number]) for number, name in enumerate(names)}
     for name, model in models.items():
         model.cfg.model_name = name
     return models
@@ -109,5 +120,5 @@ def _checked_run(recipe: Training | Recipe | str, seed: int, out: PathLike | Non
     return Run(training, seed, described, None if out is None else RunFiles(out, described))
 
 
-def _train_job(run: Run, device: str | torch.device | None, compile: bool | None, progress: bool) -> Checkpoint:
-    return run.train(device, compile, progress).checkpoint()
+def _train_job(runs: list[Run], device: Device, compile: bool | None, progress: bool) -> list[Checkpoint]:
+    return [model.checkpoint() for model in train_runs(runs, device, compile, progress)]

@@ -14,6 +14,7 @@ import outside
 
 TL3 = version("transformer-lens").startswith("3.")
 VOCAB, WIDTH, LAYERS = 220, 32, 3
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 _SIZES = {
     "vocab_size": VOCAB,
@@ -184,4 +185,6 @@ def refused(match):
 
 def close(found, expected, atol=1e-5):
     found, expected = (torch.as_tensor(getattr(x, "data", x) if hasattr(x, "dims") else x) for x in (found, expected))
-    torch.testing.assert_close(found.detach().double(), expected.detach().double(), atol=atol, rtol=0, equal_nan=True)
+    torch.testing.assert_close(
+        *(x.detach().cpu().double() for x in (found, expected)), atol=atol, rtol=0, equal_nan=True
+    )

@@ -6,19 +6,23 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import safetensors.torch
 import torch
 import xarray as xr
+from click.testing import CliRunner
+from fsspec.implementations.memory import MemoryFileSystem
 
 import anchor_hooks as ah
+from anchor_hooks.cli import main
 from anchor_hooks.colors.training.task import color_training
 from anchor_hooks.edits.edit import EDIT_FORMAT
 from anchor_hooks.training.fingerprint import identity
 from anchor_hooks.training.run_files import RunFiles
 from anchor_hooks.training.stepper import Stepper
-from helpers import close, direction, refused, tiny_ngpt
+from helpers import close, direction, refused, shared, tiny_ngpt
 
 DATA = Path(__file__).parent / "data"
 EXPECTED = json.loads((DATA / "expected.json").read_text())
@@ -162,3 +166,39 @@ def test_a_study_whose_arrays_lack_something_is_refused(tmp_path):
     xr.load_dataset(path).drop_vars("r2").to_netcdf(path, engine="scipy")
     with refused("arrays.*r2"):
         ah.Study.open(tmp_path / "study/results.json")
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        (FileNotFoundError("buckets/nobody/nothing"), "no such file or folder.*logged in"),
+        (OSError("401 Unauthorized"), "401 Unauthorized"),
+        (RuntimeError("no route to host"), "Can't reach.*no route to host"),
+    ],
+)
+def test_a_store_that_does_not_answer_is_no_run(monkeypatch, failure, message):
+    monkeypatch.setattr(MemoryFileSystem, "info", Mock(side_effect=failure))
+    with refused(message):
+        ah.find_runs("memory://store")
+
+
+@pytest.mark.parametrize("name", ["missing", "missing/lam0-s0.eqx"])
+def test_a_wrong_path_is_no_run(tmp_path, name):
+    with refused("no such file or folder"):
+        ah.find_runs(tmp_path / name)
+
+
+def test_an_export_fills_an_empty_folder_as_windows_allows(tmp_path, monkeypatch):
+    def replace_as_windows_does(source, target):
+        if os.path.isdir(target):
+            raise PermissionError("Access is denied")
+        os.rename(source, target)
+
+    monkeypatch.setattr(os, "replace", replace_as_windows_does)
+    ah.export(shared("llama-plain"), tmp_path)
+    assert (tmp_path / "config.json").is_file()
+
+
+def test_the_command_prints_to_a_stream_in_a_windows_code_page():
+    result = CliRunner(charset="cp1252").invoke(main, ["score", "either-t100"], catch_exceptions=False)
+    assert "→" in result.stdout_bytes.decode("utf-8")

@@ -86,9 +86,10 @@ def test_loss_hooks_and_the_trainer_match_the_terms_and_gradient(reference):
 
 
 def test_schedules_and_line_sets(reference):
-    expected, recipe = np.load(reference / "training.npz"), ah.Recipe.published("either-t100")
-    for name in ("learning_rate", "anchor_weight", "anti_subspace_weight"):
-        close([getattr(recipe, f"{name}_at")(step) for step in range(recipe.steps)], expected[name], 1e-7)
+    expected, training = np.load(reference / "training.npz"), color_training(ah.Recipe.published("either-t100"))
+    scheduled = np.array([[training.learning_rate_at(s), *training.weights_at(s)[1:]] for s in range(training.steps)])
+    for name, ours in zip(("learning_rate", "anchor_weight", "anti_subspace_weight"), scheduled.T, strict=True):
+        close(ours, expected[name], 1e-7)
     assert np.array_equal(ah.colors.held_out_pairs().tokens[:, [0, 2]], expected["held_out_pairs"])
     assert np.array_equal(ah.colors.probe_lines().tokens, expected["probe_tokens"])
 

@@ -3,7 +3,6 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -292,6 +291,8 @@ class Adapter(ABC):
             attention_mask: Which of the ids are real. Text, chats and a tokenizer's output say so themselves.
             padding_side: Where lines of different lengths get their pads.
         """
+        if self.W_E.is_meta:
+            raise AnchorHooksError(f"{self.name}'s embedding is offloaded. Give it a device in the device_map.")
         frame = frame_of(lines, self.tokenization, attention_mask, padding_side)
         frame.check_readable()
         if not frame.lengths.all():
@@ -299,7 +300,7 @@ class Adapter(ABC):
             raise AnchorHooksError(f"Line {line} has no real token: attention_mask hides them all.")
         if (longest := int(frame.lengths.max())) > self.n_ctx:
             raise AnchorHooksError(f"A line has {longest} tokens, and this model takes {self.n_ctx}. Split it.")
-        return replace(frame, real=frame.real.to(self.W_E.device), tokens=frame.ids.to(self.W_E.device))
+        return frame.to(self.W_E.device)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name}, {len(self.blocks)} layers of width {self.width})"

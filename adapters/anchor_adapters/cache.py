@@ -55,11 +55,9 @@ class StreamCache(ActivationCache):
     @staticmethod
     def of(trace: Trace) -> "StreamCache":
         """A view of all that `trace` holds."""
-        entries = {}
+        entries: dict[str, Tensor] = {}
         for point, states in trace.leaving.items():
-            entries[point.hook_name] = states.detach()
-            if point.name == STREAM and point.depth < len(trace.adapter.blocks):
-                entries[f"blocks.{point.depth}.hook_resid_pre"] = entries[point.hook_name]
+            entries |= dict.fromkeys(point.hook_names(len(trace.adapter.blocks)), states.detach())
         entries |= {arriving_name(point): trace.arriving[point].detach() for point in trace.edited}
         return StreamCache(entries, trace)
 

@@ -76,8 +76,8 @@ def _states(cache: ActivationCache, adapter: Adapter, name: str | None) -> tuple
     edited = [point for editor in editors for point in editor.points if point.name in INSIDE_A_BLOCK]
     arriving, leaving = {}, {}
     for point in dict.fromkeys([*adapter.stream, *asked, *edited]):
-        next_block = [f"blocks.{point.depth}.hook_resid_pre"] * (point.name == STREAM)
-        if (states := _entry(cache, point.hook_name, adapter.hook_name(point) or "", *next_block)) is not None:
+        usual, *aliases = point.hook_names(len(adapter.blocks))
+        if (states := _entry(cache, usual, adapter.hook_name(point) or "", *aliases)) is not None:
             width_at(adapter, point)  # a bridge caches something under each name, whether or not it is that point
             before = _entry(cache, arriving_name(point))
             leaving[point] = states = _by_head(states, point, adapter)
@@ -91,6 +91,7 @@ def _by_head(states: Tensor, point: Point, adapter: Adapter) -> Tensor:
 
 def _frame(cache: ActivationCache, adapter: Adapter, states: Tensor, attention_mask: Array | None) -> Frame:
     frame = cache.frame if isinstance(cache, StreamCache) else _frame_of_own_cache(cache, adapter, states)
+    frame = frame.to(states.device)  # the cache may have been moved
     if states.ndim < 3 or frame.real.shape != states.shape[:2]:
         raise AnchorHooksError(
             "This cache holds only some positions of its input. Make it without pos_slice or past_kv_cache; "
@@ -145,4 +146,4 @@ def _embed_alike(trace: Trace, other: Trace) -> bool:
     ours, theirs = (each.arriving.get(Point(STREAM, 0)) for each in (trace, other))
     if ours is None or theirs is None or trace.adapter.core is not other.adapter.core:
         raise AnchorHooksError("Can't tell whether these caches share an input. Make both with ah.run_with_cache.")
-    return torch.allclose(ours[trace.frame.real], theirs[trace.frame.real].to(ours), atol=1e-5)
+    return torch.allclose(ours[trace.frame.real], theirs.to(ours)[trace.frame.real], atol=1e-5)

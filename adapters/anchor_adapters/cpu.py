@@ -1,4 +1,4 @@
-"""Getting the most from a CPU on small tensors. All such tuning is here, each with a plain way beside it."""
+"""Getting the most from a CPU on small tensors. Each means has a plain way beside it."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor

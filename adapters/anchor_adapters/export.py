@@ -14,8 +14,7 @@ from anchor_adapters.base import Adapter, Model
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.io.files import PathLike, local_path, staging_path
 from anchor_adapters.running import run_whole
-from anchor_adapters.scope import open_editors
-from anchor_adapters.survey import agree, sample_frame
+from anchor_adapters.survey import agree, check_holds_only_weights, sample_frame
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -38,8 +37,7 @@ def write_folder(
 ) -> None:
     """`export`, with some more files by name. The folder appears whole or not at all."""
     target = local_path(folder)
-    if adapter.has_others_hooks() or open_editors(adapter):
-        raise AnchorHooksError("Export a model without hooks on it: a folder holds only weights.")
+    check_holds_only_weights(adapter, "Export")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise AnchorHooksError(f"{target} already exists, and is left as it is. Export to a new folder.")
     plain, frame = adapter.as_transformers(), sample_frame(adapter)
@@ -58,7 +56,7 @@ def write_folder(
             tokenizer.save_pretrained(staged)
         for name, data in other_files.items():
             (staged / name).write_bytes(data)
-        os.replace(staged, target)
+        _move_folder(staged, target)
     except (OSError, SafetensorError) as error:
         raise AnchorHooksError(f"Can't write {target}: {error}") from error
     finally:
@@ -70,3 +68,15 @@ def _save(model: "PreTrainedModel", folder: Path) -> None:
         model.save_pretrained(folder)
     except ValueError as error:  # as for a generation config that sets a temperature and doesn't sample
         raise AnchorHooksError(f"transformers refuses to save this model: {error}") from error
+
+
+def _move_folder(staged: Path, target: Path) -> None:
+    was_there = target.exists()
+    if was_there:
+        target.rmdir()  # Windows can't rename over a folder. This fails unless it is still empty.
+    try:
+        os.replace(staged, target)
+    except OSError:
+        if was_there:
+            target.mkdir()
+        raise

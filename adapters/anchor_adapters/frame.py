@@ -1,5 +1,6 @@
 """What a batch is: its ids, its real tokens, where its prompts end, and the assistant's turns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -164,6 +165,11 @@ class Frame:
         rows = values.expand(self.total_lines, *values.shape[1:])[self.lines]
         return rows if self.copies == 1 else rows.repeat_interleave(self.copies, 0)
 
+    def to(self, device: torch.device) -> "Frame":
+        """The same frame on a `device`."""
+        tokens, ends = (None if each is None else each.to(device) for each in (self.tokens, self.prompt_ends))
+        return replace(self, real=self.real.to(device), tokens=tokens, prompt_ends=ends)
+
     def batch(self, lines: slice) -> "Frame":
         """The frame of some of these lines."""
         return replace(self.select(lines), part_of=(lines, len(self.real)))
@@ -192,6 +198,11 @@ class Frame:
             raise AnchorHooksError(f"Can't tell where the tokens of this batch stand: {self.blind_spot}.")
 
 
+def states_of(states: Shaped[Tensor, "line column ..."], chosen: Sequence[Tensor]) -> Shaped[Tensor, "chosen ..."]:
+    """`states[chosen]`. A later layer's states may be on another device than the frame that chose them."""
+    return states[tuple(index.to(states.device) for index in chosen)]
+
+
 def trailing_run(mask: Mask) -> Mask:
     """The true values with which each line of a mask ends."""
-    return mask.flip(1).cummin(1).values.flip(1)
+    return (~mask).flip(1).cumsum(1).flip(1) == 0

@@ -40,7 +40,7 @@ def length(x: States) -> PerState:
 
 def angle(a: States, b: States) -> PerState:
     """In radians, and exactly 0 between equal states. A state that has vanished is a right angle from any other."""
-    a, b = widened(a), widened(b)
+    a, b = widened(a).to(b.device), widened(b)
     along, squared = dot(a, b), dot(a, a)
     across = b.addcmul(a, (along / squared.clamp_min(1e-30))[..., None], value=-1)
     across_squared = dot(across, across)

@@ -79,6 +79,12 @@ def as_tensor(name: str, value: object) -> Tensor:
         raise AnchorHooksError(f"{name} must be a rectangular array of numbers, not {brief(value)}.") from error
 
 
+def as_numpy(name: str, value: object) -> np.ndarray:
+    """An array from any `Array`, even a tensor on a GPU."""
+    tensor = as_tensor(name, value).detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
 def token_ids(name: str, value: object, d_vocab: int) -> Int[Tensor, "..."]:
     """`value` as ids below `d_vocab`. `name` is what an error calls it."""
     ids = as_tensor(name, value)

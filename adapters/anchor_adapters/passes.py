@@ -144,7 +144,7 @@ class Watcher:
             return Frame.of_bare_ids(tokens, self.tokenization)
         real = None if self.generation.is_text else self.tokenization.real_tokens(tokens)
         # Generation goes on from a line's last token, so only those before its first real one can be pads.
-        return all_real if real is None else replace(all_real, real=real.cummax(1).values)
+        return all_real if real is None else replace(all_real, real=real.cumsum(1) > 0)
 
     def _placed(self, frame: Frame, keeps_cache: bool, first_layer: int) -> Frame:
         """The frame, with where its prompt ends and what is still to come."""

@@ -51,6 +51,11 @@ class Point(NamedTuple):
             return f"blocks.{self.depth}.{INSIDE_A_BLOCK[self.name]}"
         return f"blocks.{self.depth - 1}.hook_resid_post" if self.depth else "blocks.0.hook_resid_pre"
 
+    def hook_names(self, layers: int) -> list[str]:
+        """All its names in a model of so many `layers`. A slice is also the next block's `resid_pre`."""
+        enters_a_block = self.name == STREAM and 0 < self.depth < layers
+        return [self.hook_name, f"blocks.{self.depth}.hook_resid_pre"] if enters_a_block else [self.hook_name]
+
     def __str__(self) -> str:
         if self.name == STREAM:
             return f"slice {self.depth}"

@@ -360,3 +360,6 @@ def _repeats(indices: object) -> AnchorHooksError:
         f"positions repeats an index, in {brief(indices)}. Indices select the same positions in every line. "
         "For a mask, or a position for each line, give booleans [line, position]."
     )
+
+
+EVERYWHERE = Positions(slice(None))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from anchor_adapters.attachments import HookKey
 from anchor_adapters.base import Adapter
-from anchor_adapters.frame import Frame
+from anchor_adapters.frame import Frame, states_of
 from anchor_adapters.packing import ByPoint
 from anchor_adapters.points import STREAM, Point, Tap
 from anchor_adapters.products import speed_up
@@ -93,7 +93,7 @@ def unembed(adapter: Adapter, frame: Frame, final: Tensor, chosen: Chosen) -> Fl
 
     They go through the model's own forward pass, which knows its final norm, scale and cap.
     """
-    scope = Scope(adapter)
+    scope, frame = Scope(adapter), frame.to(adapter.W_E.device)
 
     def work() -> Tensor:
         _bypass(scope, adapter.blocks, final.to(adapter.W_E))
@@ -123,7 +123,7 @@ def _narrowed(scope: Scope, frame: Frame, chosen: Chosen) -> Tensor:
     head = Tap(scope.adapter.head, "input")
 
     def keep_chosen(_: nn.Module, *arguments: Any) -> object:
-        return head.replaced(arguments, head.read(arguments)[chosen][None])
+        return head.replaced(arguments, states_of(head.read(arguments), chosen)[None])
 
     speed_up([scope.adapter.head], len(chosen[0]), scope.attachments)
     scope.attachments.add_hook(head, HookKey("narrow", scope.adapter.stream[-1]), keep_chosen)

@@ -187,6 +187,11 @@ def open_editors(adapter: Adapter) -> tuple[Editor, ...]:
     return tuple(editor for scope in scopes if not scope.is_private for editor in scope.editors)
 
 
+def is_hooked(adapter: Adapter) -> bool:
+    """Whether an edit, or hooks that aren't ours, are on the model."""
+    return bool(open_editors(adapter)) or adapter.has_others_hooks()
+
+
 class _Board:
     """What the scopes on one model share. While none is open, it holds nothing of the model."""
 

@@ -1,6 +1,7 @@
 """Which points inside a model's blocks mean what their names say, found by trying them."""
 
 import weakref
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
@@ -12,16 +13,25 @@ from anchor_adapters.frame import Frame
 from anchor_adapters.packing import ByPoint, EditStates
 from anchor_adapters.points import EMBEDDINGS, INSIDE_A_BLOCK, STREAM, Point
 from anchor_adapters.running import Collector, run_whole
-from anchor_adapters.scope import Editor
+from anchor_adapters.scope import Editor, is_hooked
 
 _surveys: weakref.WeakKeyDictionary[nn.Module, dict[Point, int]] = weakref.WeakKeyDictionary()
 
 
 def width_at(adapter: Adapter, point: Point) -> int:
     """How wide the states at a point are. A point that this model lacks, or can't edit rightly, is refused."""
+    return widths_at(adapter, [point])[0]
+
+
+def widths_at(adapter: Adapter, points: Collection[Point]) -> list[int]:
+    """`width_at` several points, from one trial at most."""
+    widths = sound_points(adapter) if any(point.name != STREAM for point in points) else {}
+    return [_width_among(widths, adapter, point) for point in points]
+
+
+def _width_among(widths: dict[Point, int], adapter: Adapter, point: Point) -> int:
     if point.name == STREAM:
         return adapter.width
-    widths = sound_points(adapter)
     if point.whole in widths:
         return widths[point.whole]
     if adapter.tap(point.whole) is None:
@@ -35,7 +45,9 @@ def width_at(adapter: Adapter, point: Point) -> int:
 
 def sound_points(adapter: Adapter) -> dict[Point, int]:
     """The points off the stream that can be read and edited, each with its width."""
-    widths = _surveys.get(adapter.core) or _survey(adapter)
+    if widths := _surveys.get(adapter.core):
+        return widths
+    widths = _survey(adapter)
     if not adapter.has_others_hooks():  # which could have upset the sums
         _surveys[adapter.core] = widths
     return widths
@@ -50,15 +62,27 @@ def sample_frame(adapter: Adapter) -> Frame:
 
 def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Whether two results differ by no more than rounding in `dtype` explains."""
-    rounding = max(torch.finfo(dtype).eps, _rounding_of_products(found.device))
+    allowed = max(1e-4, *(8 * rounding(dtype, device) for device in {found.device, expected.device}))
     found, expected = found.detach().cpu().float(), expected.detach().cpu().float()
-    return bool((found - expected).norm() <= max(1e-4, 8 * rounding) * expected.norm())
+    return bool((found - expected).norm() <= allowed * expected.norm())
 
 
-def _rounding_of_products(device: torch.device) -> float:
-    """Autocast and TF32 round more than float32 does."""
+def check_holds_only_weights(adapter: Adapter, verb: str) -> None:
+    """Refuse to make a new model of one that has hooks on it, or whose weights are not all in memory."""
+    if is_hooked(adapter):
+        raise AnchorHooksError(f"{verb} a model without hooks or edits on it: the result holds only weights.")
+    if any(weight.is_meta for module in adapter.modules() for weight in module.parameters(recurse=False)):
+        raise AnchorHooksError(
+            f"Some of {adapter.name}'s weights are offloaded (on the meta device), and this needs them all. "
+            'Load it with device_map="cpu", or with one that fits your GPUs.'
+        )
+
+
+def rounding(dtype: torch.dtype, device: torch.device) -> float:
+    """The relative error of a product. Under autocast or TF32 it is more than the `dtype` says."""
     numbers = torch.linspace(1, 2, 64 * 64, device=device).view(64, 64)
-    return 2 * float((numbers @ torch.eye(64, device=device) - numbers).abs().max())
+    error = float((numbers @ torch.eye(64, device=device) - numbers).abs().max())
+    return max(torch.finfo(dtype).eps, 2 * error)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anchor_adapters.base import Adapter
 from anchor_adapters.errors import AnchorHooksError
-from anchor_adapters.frame import Frame, Mask
+from anchor_adapters.frame import Frame, Mask, states_of
 from anchor_adapters.geometry import angle, widened
 from anchor_adapters.packing import ByPoint, Packing
 from anchor_adapters.points import STREAM, Point, point_name
@@ -98,7 +98,9 @@ class Trace:
             point: A point inside the block.
         """
         stored, chosen = self.stored(self.adapter.point(point_name(point), slice)), self._chosen(position)
-        return stored[chosen] if self.packing is None else self.packing.take(stored, self.packing.rows[chosen])
+        if self.packing is not None:
+            return self.packing.take(stored, self.packing.rows[chosen])
+        return states_of(stored, chosen).to(self.real.device)
 
     def logits(self, position: Selection | None = None) -> Float[Tensor, "line d_vocab"]:
         """The logits at one token in each line. Only those are unembedded.
@@ -154,7 +156,8 @@ class Trace:
         """
         clean = self.clean
         if (self.packing is None) == (clean.packing is None):
-            return self.per_token(torch.stack([_angle(clean.stored(at), self.stored(at)) for at in points], dim=-1))
+            angles = [_angle(clean.stored(at), self.stored(at)).to(self.real.device) for at in points]
+            return self.per_token(torch.stack(angles, dim=-1))
         pairs = ((clean.per_token(clean.stored(at)), self.per_token(self.stored(at))) for at in points)
         return torch.stack([_angle(*pair) for pair in pairs], dim=-1)
 
@@ -240,9 +243,9 @@ class Trace:
             self.check_readout()
         if self.packing is not None:
             return widened(self.packing.unembed(self.packing.take(final, self.packing.rows[chosen])))
-        if (logits := self.adapter.unembed(final, chosen)) is not None:
-            return widened(logits)
-        return widened(unembed(self.adapter, self.frame, final, chosen))
+        if (logits := self.adapter.unembed(final, chosen)) is None:
+            logits = unembed(self.adapter, self.frame, final, chosen)
+        return widened(logits).to(self.real.device)
 
     def _chosen(self, position: Selection | None) -> Chosen:
         column = self.column(position)
@@ -307,4 +310,4 @@ def _readout_sample(adapter: Adapter) -> tuple[list[Tensor], list[str]]:
 def _angle(a: Tensor, b: Tensor) -> Tensor:
     if a.shape != b.shape:
         raise AnchorHooksError(f"The two streams have different widths, {a.shape[-1]} and {b.shape[-1]}.")
-    return widened(a.new_zeros(a.shape[:-1])) if a is b else angle(a.to(b.device), b)
+    return widened(a.new_zeros(a.shape[:-1])) if a is b else angle(a, b)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from anchor_adapters.errors import AnchorHooksError, brief
-from anchor_adapters.frame import Frame
+from anchor_adapters.frame import Frame, states_of
 from anchor_adapters.inputs import Array, as_python, is_ragged, token_ids
 from anchor_adapters.positions import Positions
 from anchor_adapters.running import run_to
@@ -127,7 +127,7 @@ def _continued(trace: Trace, position: Positions | None, ids: Int[Tensor, "line 
     final = adapter.stream[-1]
     keeps_graph = torch.is_grad_enabled() and trace.stored(final).requires_grad
     continued = Trace(adapter, longer, *run_to(adapter, longer, [final], trace.editors, keeps_graph=keeps_graph))
-    again = continued.stored(final)[torch.arange(len(column)), column]
+    again = states_of(continued.stored(final), (torch.arange(len(column)), column))
     if again.isfinite().all() and not agree(again, trace.state(-1, position), again.dtype):
         raise AnchorHooksError(
             "An answer of several tokens needs one more pass, and in it the prompt's own states came out otherwise. "

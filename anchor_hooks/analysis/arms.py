@@ -6,6 +6,7 @@ from typing import TypeVar, cast
 
 import numpy as np
 
+from anchor_adapters.adapting import adapt
 from anchor_adapters.base import Adapter, Model
 from anchor_adapters.errors import AnchorHooksError, brief
 from anchor_adapters.frame import Frame
@@ -73,6 +74,8 @@ def listed(dim: str, given: object, label: Callable[[Item], object], axes: Axes)
 
 
 def _edit_label(edit: Arm) -> str:
+    if isinstance(edit, Model):
+        return adapt(edit).name
     return "clean" if edit is None else getattr(edit, "__name__", repr(edit))
 
 
@@ -93,7 +96,12 @@ def _as_coordinate(label: object) -> Hashable:
     return label if isinstance(label, str | int | float | np.number) else str(label)
 
 
+def made_for(model: Model, arm: Arm) -> Edit | Model | None:
+    """What an arm is for one model."""
+    return arm(model) if callable(arm) and not isinstance(arm, Model) else arm
+
+
 def plan_of(model: Model, adapter: Adapter, arm: Arm) -> Plan:
     """An arm's plan. That of another model has no operators."""
-    made = arm(model) if callable(arm) and not isinstance(arm, Model) else arm
+    made = made_for(model, arm)
     return as_edit(None).plan(made) if isinstance(made, Model) else as_edit(made).plan(adapter)

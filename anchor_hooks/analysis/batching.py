@@ -18,7 +18,7 @@ from anchor_adapters.packing import ByPoint, Packing
 from anchor_adapters.points import STREAM, Point
 from anchor_adapters.positions import Positions
 from anchor_adapters.running import passes_on_only_the_stream, run_to
-from anchor_adapters.scope import Editor, open_editors
+from anchor_adapters.scope import Editor, is_hooked, open_editors
 from anchor_adapters.trace import Trace
 from anchor_hooks.analysis.arms import check_stands_in
 from anchor_hooks.edits.plan import Plan
@@ -55,7 +55,7 @@ class Job:
             editor.check(frame)
         # Elsewhere a state may depend on later tokens, through bidirectional attention or a length-scaled rotation.
         read = read if read and adapter.is_causal else range(frame.real.shape[1])
-        return Job(adapter, points, read, enclosing, bool(enclosing) or adapter.has_others_hooks())
+        return Job(adapter, points, read, enclosing, is_hooked(adapter))
 
     @property
     def most_tokens(self) -> int:
@@ -146,7 +146,8 @@ class Batch:
     def _on_other_model(self, other: Adapter) -> Trace:
         check_stands_in(other, self.adapter, self.frame, self.job.is_hooked)
         points = [*other.stream, *(point for point in self.job.points if point.name != STREAM)]
-        trace = Batch(Job.of(other, self.frame, points, self.job.read), replace(self.frame, stop=None)).clean()
+        frame = replace(self.frame, stop=None).to(other.W_E.device)
+        trace = Batch(Job.of(other, frame, points, self.job.read), frame).clean()
         return replace(trace, make_clean=self.clean)
 
 

@@ -12,7 +12,7 @@ from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
 from anchor_adapters.inputs import Array, Lines
 from anchor_adapters.packing import ByPoint
-from anchor_adapters.points import STREAM, Point
+from anchor_adapters.points import Point
 from anchor_adapters.scope import Scope
 from anchor_adapters.survey import sound_points
 from anchor_adapters.trace import Trace, readout_check
@@ -116,9 +116,7 @@ def _run_with_our_cache(
     is_wanted = _as_test(names_filter)
 
     def has_wanted_name(point: Point) -> bool:
-        return is_wanted(point.hook_name) or (
-            point.name == STREAM and is_wanted(f"blocks.{point.depth}.hook_resid_pre")
-        )
+        return any(map(is_wanted, point.hook_names(len(adapter.blocks))))
 
     points = list(filter(has_wanted_name, [*adapter.stream, *sound_points(adapter)]))
     if not points:

@@ -59,5 +59,5 @@ def _promised_writes(states: Tensor, actions: Actions) -> Tensor:
         if isinstance(operator, Project) and site.subspace.is_orthogonal and not gates:
             formula = projection_write(states[head], site.subspace, operator.strength).float()
             own = formula.where(writes[head] == _SKIPPED, own)
-        writes[head] = own if site.selected is None else own.where(site.selected, writes[head])
+        writes[head] = own if site.selected is None else own.where(site.selected.to(own.device), writes[head])
     return writes

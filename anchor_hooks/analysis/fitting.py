@@ -115,12 +115,12 @@ def fit(
     fitters = StreamFit({each.key: Fitter(origin, each.name) for each in points})
 
     def work(batch: Batch) -> tuple[list[Tensor], np.ndarray]:
-        chosen = selected[batch.frame.lines]
+        chosen = selected[batch.frame.lines].cpu()  # from where it can index any device
         if not chosen.any():
             return [], np.empty(0)
         trace = batch.clean()
         states = [trace.per_token(trace.stored(each))[chosen[:, batch.frame.window]] for each in points]
-        return states, per_token.values[batch.frame.lines][chosen.cpu().numpy()]
+        return states, per_token.values[batch.frame.lines][chosen.numpy()]
 
     def take(result: tuple[list[Tensor], np.ndarray]) -> None:
         for fitter, states in zip(fitters.values(), result[0], strict=False):

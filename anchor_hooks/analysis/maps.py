@@ -14,7 +14,7 @@ from transformer_lens import ActivationCache
 from anchor_adapters import cpu
 from anchor_adapters.cache_reading import compared, trace_of
 from anchor_adapters.errors import AnchorHooksError, real_number
-from anchor_adapters.inputs import Array, as_tensor
+from anchor_adapters.inputs import Array, as_numpy, as_tensor
 from anchor_adapters.points import STREAM, point_name
 from anchor_adapters.positions import Selection
 from anchor_adapters.trace import Trace, answer_position
@@ -280,7 +280,7 @@ def _checked_plan(trace: Trace, edit: Edit | None) -> Plan:
 
 
 def _select_lines(values: xr.DataArray, lines: Array | slice) -> xr.DataArray:
-    given = lines if isinstance(lines, slice) else as_tensor("lines", lines).cpu().numpy().reshape(-1)
+    given = lines if isinstance(lines, slice) else as_numpy("lines", lines).reshape(-1)
     if not isinstance(given, slice) and given.dtype != bool and len(set(given)) < len(given):
         raise AnchorHooksError("lines repeats an index. If it is a mask of 0s and 1s, make it boolean.")
     try:

@@ -21,7 +21,7 @@ from anchor_adapters.frame import Mask
 from anchor_adapters.geometry import angle
 from anchor_adapters.inputs import Array
 from anchor_adapters.points import STREAM, Point, dims_at, point_name
-from anchor_adapters.positions import Positions, Selection
+from anchor_adapters.positions import EVERYWHERE, Positions, Selection
 from anchor_adapters.trace import Trace
 from anchor_hooks.analysis.answers import AnswerKey, Answers
 from anchor_hooks.analysis.contract import contract_errors
@@ -44,8 +44,6 @@ __all__ = [
     "write_sum",
     "writes",
 ]
-
-EVERYWHERE = Positions(slice(None))
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,11 @@ def damage(answers: Answers, position: Selection | None = None) -> Metric:
         position: The token that it follows.
     """
     key = AnswerKey("answers", answers, at := _parsed(position))
-    return Metric(lambda trace: key.score(trace.clean).log_prob.exp() - key.score(trace).log_prob.exp(), reads=at)
+
+    def probability(trace: Trace) -> Tensor:
+        return key.score(trace).log_prob.exp().cpu()  # the two traces may be on different devices
+
+    return Metric(lambda trace: probability(trace.clean) - probability(trace), reads=at)
 
 
 def prediction(position: Selection | None = None) -> Metric:
@@ -154,8 +156,8 @@ def kl(position: Selection | None = None) -> Metric:
 
     def measure(trace: Trace) -> Tensor:
         by_token = torch.zeros(trace.real.shape, device=trace.real.device)
-        parts = (each.log_probs_in_parts(trace.real) for each in (trace.clean, trace))
-        for (chosen, clean), (_, edited) in zip(*parts, strict=True):
+        parts = (each.log_probs_in_parts(trace.real.to(each.real.device)) for each in (trace.clean, trace))
+        for (_, clean), (chosen, edited) in zip(*parts, strict=True):
             by_token[chosen] = kl_divergence(clean, edited).to(by_token)
             del clean, edited  # before the next ones are made
         return _line_means(by_token, trace.real)
@@ -289,7 +291,7 @@ def kl_divergence(p: Float[Tensor, "*line d_vocab"], q: Float[Tensor, "*line d_v
         p: Log-probabilities.
         q: Other log-probabilities.
     """
-    return (p - q).masked_fill_(p == -torch.inf, 0.0).mul_(p.exp().clamp_min(1e-37)).sum(-1)
+    return (p - q.to(p.device)).masked_fill_(p == -torch.inf, 0.0).mul_(p.exp().clamp_min(1e-37)).sum(-1)
 
 
 def _parsed(position: Selection | None) -> Positions | None:

@@ -14,11 +14,12 @@ from anchor_adapters.base import Adapter, Model
 from anchor_adapters.errors import AnchorHooksError, brief
 from anchor_adapters.frame import Frame
 from anchor_adapters.inputs import Array, Lines, is_tokenizer_output
+from anchor_adapters.positions import EVERYWHERE
 from anchor_adapters.trace import Trace, answer_position
 from anchor_hooks.analysis.arms import Arms, Axes, check_distinct, listed, listed_arms, plan_of
 from anchor_hooks.analysis.batching import Batch, Job, in_batches
 from anchor_hooks.analysis.labelling import DEPTH_DIMS, Coordinates, coordinates, labelled, measured
-from anchor_hooks.analysis.metrics import EVERYWHERE, Metric
+from anchor_hooks.analysis.metrics import Metric
 from anchor_hooks.analysis.stacks import each_trace
 from anchor_hooks.edits.attaching import points_to_keep
 from anchor_hooks.edits.plan import Plan

@@ -13,7 +13,7 @@ from anchor_adapters.base import Adapter
 from anchor_adapters.errors import AnchorHooksError, real_number, whole_number
 from anchor_adapters.inputs import Lines
 from anchor_adapters.positions import Selection
-from anchor_adapters.scope import open_editors
+from anchor_adapters.survey import check_holds_only_weights
 from anchor_hooks.anchoring.checking import Arm, compare, faults_in, kl_costs
 from anchor_hooks.anchoring.concepts import check_signal
 from anchor_hooks.anchoring.effects import EffectMeter, draw_contrasts, effect_gradients
@@ -82,8 +82,7 @@ def anchor(
     generator = torch.Generator().manual_seed(whole_number("seed", seed, 0, 2**32))
     max_kl = None if max_kl is None else real_number("max_kl", max_kl, 0)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 2)
-    if adapter.has_others_hooks() or open_editors(adapter):
-        raise AnchorHooksError("Anchor a model without hooks or edits on it: the result holds only weights.")
+    check_holds_only_weights(adapter, "Anchor")
     if adapter.W_E.is_inference():
         raise AnchorHooksError("Anchoring takes gradients, so load the model outside torch.inference_mode().")
     concepts = read_concepts(adapter, positive, negative, labels, token_labels, positions)

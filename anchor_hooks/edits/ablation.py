@@ -17,8 +17,8 @@ from anchor_adapters.hf.named_hooks import NamedHook
 from anchor_adapters.packing import EditStates
 from anchor_adapters.points import EMBEDDINGS, Point
 from anchor_adapters.running import Collector, run_whole
-from anchor_adapters.scope import Editor, open_editors
-from anchor_adapters.survey import agree, sample_frame
+from anchor_adapters.scope import Editor
+from anchor_adapters.survey import agree, check_holds_only_weights, rounding, sample_frame
 from anchor_hooks.edits.attaching import AnyModel
 from anchor_hooks.edits.placement import Placed
 from anchor_hooks.subspaces.subspace import Subspace
@@ -45,8 +45,7 @@ def ablate(model: AnyModel, subspace: Subspace) -> AnyModel:
     if adapter.on_sphere:
         twin = adapter.rewritten(remove, repr(subspace))
     else:
-        if adapter.has_others_hooks() or open_editors(adapter):
-            raise AnchorHooksError("Ablate a model without hooks on it, so that the result can be checked.")
+        check_holds_only_weights(adapter, "Ablate")
         hook_form = _Removal.of(adapter, remove)
         twin = adapter.rewritten(remove, repr(subspace))
         with torch.no_grad():
@@ -118,7 +117,7 @@ def _check_stream_lacks(subspace: Subspace, adapter: Adapter, *editors: Editor) 
     carried = float(
         torch.stack([subspace.alignment(seen.leaving[at]).abs().max().cpu() for at in adapter.stream]).max()
     )
-    if not carried <= max(1e-4, 2 * torch.finfo(adapter.W_E.dtype).eps):
+    if not carried <= max(1e-4, 2 * rounding(adapter.W_E.dtype, adapter.W_E.device)):
         raise AnchorHooksError(
             "With the subspace gone from its embeddings, attention and MLPs, this model's stream still has an "
             f"alignment of {carried:.2g}. Something else rescales the stream or writes to it. Use ah.Project instead."

@@ -115,4 +115,4 @@ class ForwardHooks:
             frame = Frame.unpadded(states, self.adapter.tokenization)
         if self.mask is None or is_step:
             return frame
-        return replace(frame, real=real_tokens(self.mask, states.shape[:2]).to(states.device), blind_spot=None)
+        return replace(frame, real=real_tokens(self.mask, states.shape[:2]).to(frame.real.device), blind_spot=None)

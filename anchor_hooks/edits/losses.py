@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import einops
-import numpy as np
 import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
@@ -34,7 +33,7 @@ class StreamLoss(Placed, ABC):
         super().__post_init__()
         self._set(subspace=parse_subspaces(self.subspace))
         if self.weights is not None:
-            listed = np.ravel(self.weights).tolist()
+            listed = as_tensor("weights", self.weights).reshape(-1).tolist()
             self._set(weights=tuple(real_number("Each of weights", weight, 0) for weight in listed))
 
     @abstractmethod
@@ -68,7 +67,7 @@ class StreamLoss(Placed, ABC):
         if self.weights is not None:
             if len(self.weights) != len(values):
                 raise AnchorHooksError(f"{self} has {len(self.weights)} weights, and acts at {len(values)} points.")
-            values = values * values.new_tensor(self.weights)[:, None, None]
+            values = torch.stack([weight * each for weight, each in zip(self.weights, values, strict=True)])
         return torch.where(selected, values, 0.0).sum() / (selected.sum() * len(values)).clamp_min(1)
 
 
@@ -117,7 +116,7 @@ class Anchor(StreamLoss):
         scores = ((alignments - 1) / self.temperature).masked_fill(~selected, -2 / self.temperature)
         index = groups.expand_as(scores)
         peaks = torch.full_like(scores, -2 / self.temperature).scatter_reduce(2, index, scores.detach(), "amax")
-        sums = torch.zeros_like(scores).scatter_add(2, index, (scores - peaks.gather(2, index)).exp() * selected)
+        sums = _group_sums((scores - peaks.gather(2, index)).exp() * selected, index)
         sizes = _group_sizes(selected.to(scores.dtype), groups)
         log_means = peaks + torch.where(sizes > 0, sums / sizes.clamp_min(1), 1.0).log()
         return self._mean_where(-self.temperature * log_means, sizes > 0)
@@ -160,3 +159,10 @@ def numbered_groups(groups: Array | None, tokens: Shaped[Tensor, "line column"])
 
 def _group_sizes(selected: Shaped[Tensor, "line column"], groups: Groups) -> Shaped[Tensor, "line column"]:
     return torch.zeros_like(selected).scatter_add(1, groups, selected)
+
+
+def _group_sums(shares: Alignments, index: Int[Tensor, "point line column"]) -> Alignments:
+    """The sum in each group of some numbers from 0 to 1."""
+    # A GPU adds in no fixed order. Rounded to multiples of 2^-36, they add up exactly in float64, in any order.
+    terms = (shares.double() + 2**16) - 2**16 if shares.is_cuda else shares
+    return torch.zeros_like(terms).scatter_add(2, index, terms).to(shares.dtype)

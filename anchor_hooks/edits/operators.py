@@ -186,7 +186,7 @@ class Apply(Operator):
             raise AnchorHooksError(f"Apply takes a function from states to states, not {brief(self.fn)}.")
 
     def move(self, states: States, site: Site) -> States:
-        return self._checked(self.fn(states.clone()), states)
+        return self.fn(states.clone())
 
 
 def check_direction(operator: str, subspace: Subspace) -> None:

@@ -15,15 +15,13 @@ from anchor_adapters.frame import Frame
 from anchor_adapters.geometry import States, widened
 from anchor_adapters.io.values import Storable
 from anchor_adapters.points import STREAM, Point
-from anchor_adapters.positions import MAX_TERMS, Not, Positions, Selector, Term, select_term
-from anchor_adapters.survey import width_at
+from anchor_adapters.positions import EVERYWHERE, MAX_TERMS, Not, Selector, Term, select_term
+from anchor_adapters.survey import widths_at
 from anchor_hooks.edits.edit import Operator
 from anchor_hooks.edits.placement import Subspaces, parse_subspaces
 from anchor_hooks.edits.plan import Site
 from anchor_hooks.subspaces.moments import finite_array
 from anchor_hooks.subspaces.subspace import Subspace
-
-_EVERYWHERE = Positions(slice(None))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,7 +128,7 @@ class Patch(Operator):
         else:
             subspaces = self.subspaces(self.subspace, adapter, reads_cosine=False)
         cached = Source.of(self.cache).by_point
-        for point in subspaces:
+        for point, width in zip(subspaces, widths_at(adapter, subspaces), strict=True):
             if point.whole not in cached:
                 mend = (
                     f"It has {list(Source.of(self.cache).states)}"
@@ -139,7 +137,7 @@ class Patch(Operator):
                 )
                 raise AnchorHooksError(f"The cache to patch from lacks {point.whole}. {mend}.")
             found, wanted = list(cached[point.whole].shape[2:]), [adapter.n_heads] * (point.name == "z")
-            if found != [*wanted, width := width_at(adapter, point)]:
+            if found != [*wanted, width]:
                 raise AnchorHooksError(f"The cache to patch from has width {found[-1]}, and this model {width}.")
         return subspaces
 
@@ -158,8 +156,7 @@ class Patch(Operator):
     def stored_fields(self) -> dict[str, object]:
         """Without the states that it never reads."""
         source = Source.of(self.cache)
-        is_on_stream = self.point in (None, STREAM) and self.layers is None and self.heads is None
-        if not is_on_stream:
+        if self._is_inside_a_block:
             inner = {key: states for key, states in source.inner.items() if self.point in (None, key[0])}
             source = replace(source, states={}, inner=inner)
         elif self.slices is not None:
@@ -171,7 +168,7 @@ class Patch(Operator):
     def _source_positions(self, target: Frame, source: Frame) -> Int[Tensor, "line column"]:
         """For each token of the pass, the position in the cache that serves it. It is 0 where none is selected."""
         found = torch.zeros(target.real.shape, dtype=torch.long)
-        for term in (self.positions or _EVERYWHERE).terms:
+        for term in (self.positions or EVERYWHERE).terms:
             selected = (select_term(term, target) if self.positions else target.real).cpu()
             paired = _paired(term, selected, target, source)
             if (lacking := selected & (paired >= source.lengths[:, None])).any():

@@ -9,7 +9,7 @@ from anchor_adapters.errors import AnchorHooksError, brief, is_whole
 from anchor_adapters.io.values import Storable
 from anchor_adapters.points import STREAM, Point, point_name
 from anchor_adapters.positions import MAX_TERMS, Positions, Selection
-from anchor_adapters.survey import width_at
+from anchor_adapters.survey import widths_at
 from anchor_hooks.subspaces.origin import Origin
 from anchor_hooks.subspaces.subspace import Subspace
 
@@ -51,11 +51,14 @@ class Placed:
         self._set(**{name: _parse_indices(name, getattr(self, name)) for name in ("slices", "layers", "heads")})
         self._set(positions=None if self.positions is None else Positions.of(self.positions))
         self._set(point=None if self.point is None else point_name(self.point))
-        inside = self.point not in (None, STREAM) or self.layers is not None or self.heads is not None
-        if self.slices is not None and inside:
+        if self.slices is not None and self._is_inside_a_block:
             raise AnchorHooksError("slices= means the residual stream. Inside blocks, use point= with layers=.")
         if self.heads is not None and self.point not in (None, "z"):
             raise AnchorHooksError(f"{self.point} has no heads. They are at point='z'.")
+
+    @property
+    def _is_inside_a_block(self) -> bool:
+        return self.point not in (None, STREAM) or self.layers is not None or self.heads is not None
 
     def at(
         self,
@@ -92,8 +95,7 @@ class Placed:
         layers = chosen_indices("layers", self.layers, len(adapter.blocks))
         heads = chosen_indices("heads", self.heads, adapter.n_heads) if name == "z" else [None]
         points = [adapter.point(name, layer, head) for layer in layers for head in heads]
-        for point in points:
-            width_at(adapter, point)
+        widths_at(adapter, points)
         return points
 
     def subspaces(self, given: Subspaces, adapter: Adapter, reads_cosine: bool = True) -> dict[Point, Subspace]:
@@ -109,8 +111,8 @@ class Placed:
             by_point = dict.fromkeys(self.points(adapter), parsed)
         else:
             by_point = self._look_up(parsed, adapter)
-        for point, subspace in by_point.items():
-            subspace.check_width(width_at(adapter, point), "the stream" if point.name == STREAM else point.name)
+        for (point, subspace), width in zip(by_point.items(), widths_at(adapter, by_point), strict=True):
+            subspace.check_width(width, "the stream" if point.name == STREAM else point.name)
         if fitted := {subspace for subspace in by_point.values() if subspace.origin}:
             here = Origin.of(adapter)
             for subspace in fitted:

@@ -86,11 +86,10 @@ class Steer(SubspaceOperator):
         return states + amount * self._unit_length(site.subspace) * site.subspace.like(states).basis[0]
 
     def control_vectors(self) -> ControlVectors:
-        is_inside = self.point not in (None, STREAM) or self.layers is not None or self.heads is not None
-        is_inside = is_inside or (isinstance(self.subspace, PerSlice) and self._point_for(self.subspace) != STREAM)
+        was_fitted_inside = isinstance(self.subspace, PerSlice) and self._point_for(self.subspace) != STREAM
         obstacles = {
             "positions": self.positions is not None,
-            "a point inside the blocks": is_inside,
+            "a point inside the blocks": self._is_inside_a_block or was_fitted_inside,
             "a condition": bool(self.conditions),
             "keep_norm": self.keep_norm,
             "an amount for each line": not self.tokenwise,

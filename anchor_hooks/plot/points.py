@@ -5,7 +5,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from anchor_adapters.errors import AnchorHooksError
-from anchor_adapters.inputs import Array
+from anchor_adapters.inputs import Array, as_numpy
 from anchor_hooks.plot.canvas import GUIDE, SERIES, canvas, literal, other_dims, quantity, require_dims
 
 
@@ -18,7 +18,7 @@ def damage_cloud(damage: xr.DataArray, against: Array, ax: Axes | None = None, *
         ax: Where to draw. By default, in a new figure.
         colors: Each point's RGB, in the order of `against`.
     """
-    against = against if isinstance(against, xr.DataArray) else xr.DataArray(np.asarray(against), dims="line")
+    against = against if isinstance(against, xr.DataArray) else xr.DataArray(as_numpy("against", against), dims="line")
     point = str(against.dims[-1])
     require_dims(damage, point)
     if damage.sizes[point] != against.sizes[point]:
@@ -72,7 +72,9 @@ def response_strip(
     ax = canvas(ax, by, quantity(response))
     strips = np.arange(len(values))
     x = strips[:, None] + np.random.default_rng(0).uniform(-0.32, 0.32, values.shape[1])
-    _scatter(ax, x.ravel(), values.ravel(), None if colors is None else np.tile(colors, (len(values), 1)))
+    _scatter(
+        ax, x.ravel(), values.ravel(), None if colors is None else np.tile(as_numpy("colors", colors), (len(values), 1))
+    )
     ax.hlines(values.mean(1), strips - 0.4, strips + 0.4, color="black")
     ax.set_xticks(strips, list(map(literal, response[by].values)))
     return ax
@@ -81,4 +83,4 @@ def response_strip(
 def _scatter(ax: Axes, x: np.ndarray, y: np.ndarray, colors: Array | None) -> None:
     size = 26 if len(x) < 500 else 7
     ax.set_facecolor("#efefef")  # so that white points show
-    ax.scatter(x, y, size, SERIES[0] if colors is None else np.array(colors), linewidths=0, alpha=0.85)
+    ax.scatter(x, y, size, SERIES[0] if colors is None else as_numpy("colors", colors), linewidths=0, alpha=0.85)

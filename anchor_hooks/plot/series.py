@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from anchor_adapters.inputs import Array
+from anchor_adapters.inputs import Array, as_numpy
 from anchor_hooks.plot.canvas import GUIDE, SERIES, canvas, literal, other_dims, quantity, require_dims
 
 
@@ -32,7 +32,8 @@ def curves(
         ax.plot(along.values, mean, marker="o" if len(mean) < 20 else "", markersize=4, color=color, label=label)
         ax.fill_between(along.values, low, high, color=color, alpha=0.15, linewidth=0)
     if reference is not None:
-        ax.plot(along.values, reference, color=GUIDE, linestyle="--", label=literal(getattr(reference, "name", "")))
+        name = reference.name if isinstance(reference, xr.DataArray) else None
+        ax.plot(along.values, as_numpy("reference", reference), color=GUIDE, linestyle="--", label=literal(name or ""))
     if along.dtype.kind == "i":
         ax.locator_params(axis="x", integer=True)
     return _with_legend(ax)

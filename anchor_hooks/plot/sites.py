@@ -14,22 +14,25 @@ def site_map(values: xr.DataArray, ax: Axes | None = None, *, limit: float | Non
     """A heat map of alignments, writes, damage or R², as the mean over any other dimensions.
 
     Args:
-        values: By slice and position. Signed values get a diverging color scale.
+        values: By slice or layer, and by head or else position. Signed values get a diverging color scale.
         ax: Where to draw. By default, in a new figure.
         limit: The top of the color scale. By default, the largest magnitude.
     """
-    require_dims(values, "slice", "position")
-    grid = values.mean(other_dims(values, "slice", "position")).transpose("slice", "position").values
+    dims = getattr(values, "dims", ())
+    up, across = "layer" if "layer" in dims else "slice", "head" if "head" in dims else "position"
+    require_dims(values, up, across)
+    grid = values.mean(other_dims(values, up, across)).transpose(up, across).values
     limit = limit or float(np.abs(np.nan_to_num(grid)).max()) or 1.0
     signed = np.nan_to_num(grid).min() < -0.02 * limit
-    ax = canvas(ax, "position", "slice")
+    ax = canvas(ax, across, up)
     colormap = "RdBu_r" if signed else "Reds"
     lowest = -limit if signed else 0
     image = ax.imshow(grid, origin="lower", aspect="auto", cmap=colormap, vmin=lowest, vmax=limit)
     ax.figure.colorbar(image, ax=ax, label=literal(quantity(values)))
     every_row, every_column = (-(-size // _MOST_LABELS) for size in grid.shape)
-    ax.set_yticks(range(0, len(grid), every_row), values["slice"].values[::every_row])
-    ax.set_xticks(range(0, grid.shape[1], every_column), position_labels(values)[::every_column])
+    ax.set_yticks(range(0, len(grid), every_row), values[up].values[::every_row])
+    columns = position_labels(values) if across == "position" else values[across].values
+    ax.set_xticks(range(0, grid.shape[1], every_column), columns[::every_column])
     if grid.shape[1] <= 8 and len(grid) <= _MOST_LABELS:
         for (row, column), value in np.ndenumerate(grid):
             text = f"{value:z.2f}".replace("nan", "")

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import jinja2
 import xarray as xr
 
 from anchor_adapters.io.container import Document, target_for
 from anchor_adapters.io.files import PathLike, write_atomically
+from anchor_hooks.pages import in_a_frame, templates_in
 
 _MARK = b'<meta name="generator" content="anchor_hooks audit">'
 _MOST_LEFT = 0.25
@@ -63,9 +63,7 @@ class Audit:
     @cached_property
     def html(self) -> str:
         """One page that needs no other file."""
-        loader = jinja2.PackageLoader(__package__, ".")
-        environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-        return environment.get_template("audit.html.j2").render(audit=self, results=self.results)
+        return templates_in(__package__).get_template("audit.html.j2").render(audit=self, results=self.results)
 
     def save(self, path: PathLike) -> None:
         """Write the page.
@@ -81,8 +79,7 @@ class Audit:
         return f"Audit({self.verdict}). {self.reason}\n{table.to_string(float_format='{:.3f}'.format, na_rep='')}"
 
     def _repr_html_(self) -> str:
-        frame = '<iframe srcdoc="{{ page }}" title="Audit" style="width:100%;height:70vh;border:0"></iframe>'
-        return jinja2.Template(frame, autoescape=True).render(page=self.html)
+        return in_a_frame(self.html, "Audit")
 
 
 def _interval(draws: xr.DataArray, tail: float) -> tuple[xr.DataArray, xr.DataArray]:

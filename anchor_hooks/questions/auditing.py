@@ -18,7 +18,7 @@ from anchor_adapters.points import STREAM
 from anchor_adapters.positions import Selection
 from anchor_adapters.trace import Trace
 from anchor_hooks.analysis import metrics
-from anchor_hooks.analysis.arms import Arm, plan_of
+from anchor_hooks.analysis.arms import Arm, made_for, plan_of
 from anchor_hooks.analysis.sweeps import sweep
 from anchor_hooks.edits.edit import Chain, Edit
 from anchor_hooks.edits.operators import SubspaceOperator
@@ -74,7 +74,7 @@ def audit(
     is_labelled, classes = _classes(labels, len(frame.real))
     group = line_groups(frame, groups)[is_labelled]
     folds = fresh_probes.grouped_folds(classes, group, seed)
-    edit = edit(model) if callable(edit) and not isinstance(edit, Model) else edit
+    edit = made_for(model, edit)
     depths = _slices(adapter, edit, slices)
     arms = {"before": None, "after": edit} | _random_control(edit, seed)
 

@@ -15,7 +15,7 @@ from anchor_adapters.base import Adapter, Model
 from anchor_adapters.errors import AnchorHooksError, brief, whole_number
 from anchor_adapters.frame import Frame
 from anchor_adapters.inputs import Array, Lines, as_tensor
-from anchor_adapters.scope import Editor, Scope, open_editors
+from anchor_adapters.scope import Editor, Scope, is_hooked, open_editors
 from anchor_adapters.stacking import Stack
 from anchor_hooks.analysis import metrics
 from anchor_hooks.analysis.arms import Arms, Axes, check_distinct, check_stands_in, listed_arms, plan_of
@@ -89,7 +89,7 @@ def generate(
 
     writing = _Writing(frame, steps, sampler, open_editors(adapter))
     for other in {plan.adapter for plan in plans if plan.adapter.model is not adapter.model}:
-        check_stands_in(other, adapter, frame, bool(writing.enclosing) or adapter.has_others_hooks())
+        check_stands_in(other, adapter, frame, is_hooked(adapter))
     most_lines = writing.usual_batch_size() if batch_size is None else whole_number("batch_size", batch_size, 1)
     fewest_lines = len(shown) if batch_size is None and mixes_lines([*writing.enclosing, *plans]) else 1
     check_fits_as_one(fewest_lines, most_lines)
@@ -152,8 +152,7 @@ class _Writing:
         """Each copy's replies to some lines."""
         adapter, batch = copies[0].plan.adapter, self.prompts.batch(lines)
         used = batch.real.any(0) if not adapter.can_pad_left else slice(None)
-        device = adapter.W_E.device
-        batch = replace(batch, real=batch.real[:, used].to(device), tokens=batch.ids[:, used].to(device))
+        batch = replace(batch, real=batch.real[:, used], tokens=batch.ids[:, used]).to(adapter.W_E.device)
         stack = Stack(batch, [[*self.enclosing, copy.plan] for copy in copies])
         numbers = range(self.prompts.shape[0])[lines]
         choose = self.sampler.chooser([(line, copy.sample) for copy in copies for line in numbers])

@@ -1,4 +1,4 @@
-"""The two measurements that the questions share: a number for each line, and the KL on ordinary text."""
+"""The measurement that patching and tuning share: a number for each line."""
 
 from collections.abc import Callable
 

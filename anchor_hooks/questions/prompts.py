@@ -22,7 +22,7 @@ def prompts_to_continue(
             "Lower max_new_tokens."
         )
     editors = [*open_editors(adapter), *plans]
-    pads_first = frame.real.argsort(dim=1, stable=True)
+    pads_first = frame.real.int().argsort(dim=1, stable=True)
     if not (real := frame.real.gather(1, pads_first)).equal(frame.real):
         if any(each.has_mask for plan in editors if isinstance(plan, Plan) for each in plan.selectors):
             raise AnchorHooksError("An edit selects with a mask, so pad its prompts on the left, as generation does.")

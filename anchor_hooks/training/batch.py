@@ -1,5 +1,6 @@
 """What a task gives for each step."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -49,6 +50,17 @@ class Batch:
                 raise AnchorHooksError(f"The label {name!r} has shape {list(each.shape)}, for {len(inputs)} lines.")
         vars(self).update(inputs=inputs, targets=targets, labels=arrays, groups=numbered_groups(groups, inputs))
 
+    def to(self, device: str | torch.device) -> "Batch":
+        """A copy.
+
+        Args:
+            device: Where its tensors are.
+        """
+        moved = copy.copy(self)
+        vars(moved).update({name: getattr(self, name).to(device) for name in ("inputs", "targets", "groups")})
+        vars(moved).update(labels={name: each.to(device) for name, each in self.labels.items()})
+        return moved
+
     def labelled(self, concept: str) -> Mask:
         """The tokens that have a concept's label. A line's label goes to all its tokens, but never to a pad.
 
@@ -77,13 +89,13 @@ def checked_tokens(name: str, tokens: Array, architecture: Architecture) -> Toke
     return ids
 
 
-def on_device(batch: object, architecture: Architecture, device: torch.device) -> Batch:
-    """What a task gave, checked against the model."""
+def checked_batch(batch: object, architecture: Architecture) -> Batch:
+    """What a task gave, checked against the model, on the CPU."""
     if not isinstance(batch, Batch):
         raise AnchorHooksError(f"A task must return an ah.Batch, not {brief(batch)}.")
-    return Batch(
-        checked_tokens("The batch's inputs", batch.inputs, architecture).to(device),
-        checked_tokens("The batch's targets", batch.targets, architecture).to(device),
-        {name: each.to(device) for name, each in batch.labels.items()},
-        batch.groups,
+    checked = batch.to("cpu")
+    vars(checked).update(
+        inputs=checked_tokens("The batch's inputs", checked.inputs, architecture),
+        targets=checked_tokens("The batch's targets", checked.targets, architecture),
     )
+    return checked

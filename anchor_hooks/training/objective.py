@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from anchor_adapters.adapting import adapt
@@ -22,6 +22,16 @@ from anchor_hooks.training.terms import Step, Term
 
 Losses = Float[Tensor, " term"]
 Gradients = Sequence[Tensor]
+
+
+class Arrays(NamedTuple):
+    """All that the task's loss and the stream losses need of a batch."""
+
+    inputs: Tokens
+    targets: Tokens
+    groups: Tokens
+    selected: Bool[Tensor, "line term column"]
+    """The tokens that count, for the task's loss and for each stream loss."""
 
 
 class _Shard(NamedTuple):
@@ -56,7 +66,7 @@ class Objective:
         """Each loss, and each parameter's gradient. The functions' random numbers follow from `entropy`."""
         weight = torch.tensor(weights, device=self.passes.device)
         sharded = [0, *self.stream_terms]
-        shards = self._forward(batch)
+        shards = self._shards(self.arrays(batch))
         losses = torch.zeros_like(weight)
         losses[sharded] = _summed([shard.losses.detach() for shard in shards])
 
@@ -82,18 +92,23 @@ class Objective:
         parts = zip(*self.map(backward, range(len(shards)), shards), direct, strict=True)
         return losses, [_summed([part for part in each if part is not None]).contiguous() for each in parts]
 
-    def _forward(self, batch: Batch) -> list[_Shard]:
+    def arrays(self, batch: Batch) -> Arrays:
+        """A batch, with each loss's tokens picked out."""
         masks = [batch.targets != PAD, *(self._selected(term, batch) for term in self.stream_terms.values())]
-        arrays = batch.inputs, batch.targets, batch.groups, torch.stack(masks, dim=1)
-        inputs, targets, groups, selected = (array.chunk(self.shard_count) for array in arrays)
-        counts = torch.stack([self._counts(*each) for each in zip(selected, groups, strict=True)])
+        return Arrays(batch.inputs, batch.targets, batch.groups, torch.stack(masks, dim=1))
 
-        def forward(tokens: Tokens, targets: Tokens, groups: Tokens, selected: Tensor, share: Losses) -> _Shard:
-            _, states = self.passes.states(tokens)
-            means = self.passes.fastest(_means, tokens)
-            return _Shard(states, means(self, self.passes.context(tokens), states, targets, groups, selected) * share)
+    def forward(self, arrays: Arrays) -> _Shard:
+        """The states of some lines, and the task's loss and the stream losses on them."""
+        _, states = self.passes.states(arrays.inputs)
+        means = self.passes.fastest(_means, arrays.inputs)
+        return _Shard(states, means(self, self.passes.context(arrays.inputs), states, arrays))
 
-        return list(self.map(forward, inputs, targets, groups, selected, counts / counts.sum(0).clamp_min(1)))
+    def _shards(self, arrays: Arrays) -> list[_Shard]:
+        parts = list(map(Arrays, *(array.chunk(self.shard_count) for array in arrays)))
+        counts = torch.stack([self._counts(part) for part in parts])
+        shares = counts / counts.sum(0).clamp_min(1)
+        shards = zip(self.map(self.forward, parts), shares, strict=True)
+        return [_Shard(shard.states, shard.losses * share) for shard, share in shards]
 
     def _selected(self, term: Term, batch: Batch) -> Mask:
         assert isinstance(term.loss, StreamLoss)
@@ -102,21 +117,19 @@ class Objective:
             return selected
         return selected & term.loss.selected(self.passes.frame(batch.inputs))
 
-    def _counts(self, selected: Tensor, groups: Tokens) -> Losses:
+    def _counts(self, arrays: Arrays) -> Losses:
         """How many things each loss is a mean over, which is the shard's weight in the batch's mean."""
-        scored, *masks = selected.unbind(1)
-        counts = [loss.count(mask, groups) for loss, mask in zip(self.stream_losses, masks, strict=True)]
+        scored, *masks = arrays.selected.unbind(1)
+        counts = [loss.count(mask, arrays.groups) for loss, mask in zip(self.stream_losses, masks, strict=True)]
         return torch.stack([scored.sum(), *counts]).float()
 
 
-def _means(
-    objective: Objective, context: Training, states: ByPoint, targets: Tokens, groups: Tokens, selected: Tensor
-) -> Losses:
+def _means(objective: Objective, context: Training, states: ByPoint, arrays: Arrays) -> Losses:
     """The task's loss and the stream losses, over one shard."""
     model = objective.model
-    scored, *masks = selected.unbind(1)
+    scored, *masks = arrays.selected.unbind(1)
     logits = context.linear(model.unembed.W_U.T, states[Point(STREAM, len(model.blocks))])
-    is_target = torch.arange(len(logits), device=logits.device)[:, None, None] == targets
+    is_target = torch.arange(len(logits), device=logits.device)[:, None, None] == arrays.targets
     surprise = logits.logsumexp(0) - (logits * is_target).sum(0)
     means = []
     alignments = {}  # an anchor and an anti-subspace term often read the same
@@ -125,9 +138,8 @@ def _means(
             if (point, id(subspace)) not in alignments:
                 read = states[point] if point.head is None else states[point.whole][point.head]
                 alignments[point, id(subspace)] = subspace.alignment(by_token(read))
-        means.append(
-            loss.value(torch.stack([alignments[point, id(each)] for point, each in place.items()]), mask, groups)
-        )
+        by_point = torch.stack([alignments[point, id(each)] for point, each in place.items()])
+        means.append(loss.value(by_point, mask, arrays.groups))
     return torch.stack([(surprise * scored).sum() / scored.sum().clamp_min(1), *means])
 
 

@@ -19,17 +19,13 @@ from anchor_adapters.trace import Trace
 from anchor_hooks.edits.edit import Edit, as_edit
 from anchor_hooks.edits.plan import Pass
 from anchor_hooks.training.batch import Tokens, checked_tokens
+from anchor_hooks.training.compiling import compiled
 
 ByPoint = dict[Point, Tensor]
 """States features-first, `[..., line, column]`."""
 Result = TypeVar("Result")
 _NO_EDIT = Pass({})
-
-# The C++ wrapper releases the GIL, which lets the shards' threads overlap.
-_CPU_OPTIONS: dict[str, str | int | bool | Callable[..., object]] = {
-    "cpp_wrapper": True,
-    "cpp.enable_floating_point_contract_flag": "fast",
-}
+_compiled = functools.cache(compiled)
 
 
 def product_dtype(device: torch.device) -> torch.dtype:
@@ -39,12 +35,6 @@ def product_dtype(device: torch.device) -> torch.dtype:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
-
-
-@functools.cache
-def _compiled(function: Callable[..., Result], device: torch.device) -> Callable[..., Result]:
-    """`function`, to be compiled for each shape that it meets."""
-    return torch.compile(function, dynamic=False, options=_CPU_OPTIONS if device.type == "cpu" else None)
 
 
 class Passes:
@@ -104,7 +94,8 @@ class Passes:
         def visit_inside(layer: int, name: str, states: States) -> States:
             return visit(Point(name, layer), states)
 
-        self.shapes.add(tokens.shape)
+        if not torch.compiler.is_compiling():
+            self.shapes.add(tokens.shape)
         read_block = self.fastest(_read_block, tokens)
         context = self.context(tokens)
         h = visit(Point(STREAM, 0), self.model.embed(tokens).movedim(-1, 0).contiguous())

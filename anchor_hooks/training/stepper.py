@@ -1,7 +1,6 @@
 """One optimizer step, as fast as this machine allows."""
 
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,11 +10,13 @@ from torch import Tensor
 
 from anchor_adapters import cpu
 from anchor_adapters.ngpt.model import NGPT
-from anchor_hooks.training.batch import Batch, on_device
+from anchor_hooks.training.batch import Batch, checked_batch
+from anchor_hooks.training.compiling import compiles
 from anchor_hooks.training.objective import Gradients, Losses, Objective
 from anchor_hooks.training.passes import product_dtype
 from anchor_hooks.training.specification import Training
 
+BETAS = (0.9, 0.95)
 _ONE_RUN_AT_A_TIME = threading.RLock()
 
 
@@ -27,7 +28,7 @@ class Stepper:
         self.device = model.W_E.device
         self.products = products or product_dtype(self.device)
         self.objective = Objective(model, training.terms, self.products)
-        self.optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.95), fused=True)
+        self.optimizer = torch.optim.Adam(model.parameters(), betas=BETAS, fused=True)
 
     @contextmanager
     def running(self, compile: bool) -> Iterator[None]:
@@ -43,11 +44,11 @@ class Stepper:
     def batch(self, step: int) -> Batch:
         """A function of the seed and the step alone, so a resumed run sees what an unbroken one would."""
         batch = self.training.task(np.random.default_rng([self.seed, step]))
-        return on_device(batch, self.model.architecture, self.device)
+        return checked_batch(batch, self.model.architecture)
 
     def gradients(self, step: int) -> tuple[Losses, Gradients]:
         """A step's losses, and each parameter's gradient of their weighted sum."""
-        return self.objective(self.batch(step), self.training.weights_at(step), [self.seed, step])
+        return self.objective(self.batch(step).to(self.device), self.training.weights_at(step), [self.seed, step])
 
     def step(self, step: int) -> Losses:
         """Update the weights, and return the task's loss and each term."""
@@ -77,16 +78,8 @@ class Stepper:
 
     def _compile(self) -> None:
         """For the shapes of the first step. Compiling each new shape would take longer than it saves."""
-        from torch._dynamo.exc import BackendCompilerFailed
-
         passes = self.objective.passes
         self.gradients(0)  # this also fills the subspaces' caches, which would otherwise cause a second compile
         passes.compiled_shapes = set(passes.shapes)
-        try:
-            # PyTorch stops at 8 versions of a function, which a few different trainings in one process would reach.
-            with torch._dynamo.config.patch(recompile_limit=256):
-                self.gradients(0)
-        except BackendCompilerFailed as error:
+        if not compiles(lambda: self.gradients(0)):
             passes.compiled_shapes = set()
-            reason = str(error).strip().splitlines()[0]
-            warnings.warn(f"Training is slower without a working C++ compiler ({reason})", stacklevel=2)

@@ -11,34 +11,14 @@ import torch.nn.functional as F
 import anchor_hooks as ah
 import shapes
 from anchor_hooks.training.stepper import Stepper
+from echo_task import AXIS, STREAM_TERMS, task, training
 from helpers import close, refused
 
-VOCABULARY = ["", *"abcdefg"]
-SIZES = {"vocab_size": 8, "n_embd": 16, "n_head": 2, "n_head_dim": 4, "n_ff": 24, "n_layer": 2, "tie_embeddings": False}
-AXIS = ah.Subspace.axis(0, 16)
 EDITS = [
     ah.Project(AXIS),
     ah.Lobe(AXIS, 0.1).at(1, [0, -1]) >> ah.Project(AXIS).at(point="attn_out", layers=1),
     ah.Steer(ah.Subspace.axis(1, 4), 0.5).at(point="z", layers=0, heads=1),
 ]
-
-
-def task(rng, lines=7, columns=40):
-    """Repeat the token before last. An odd number of lines and two bands of columns make uneven parts."""
-    tokens = rng.integers(1, 8, size=(lines, columns))
-    labels = {"a": tokens == 1, "starts low": tokens[:, 0] < 5}
-    return ah.Batch(
-        tokens, np.pad(tokens[:, :-1], [(0, 0), (1, 0)]), labels, np.tile(np.arange(columns) // 5, (lines, 1))
-    )
-
-
-def training(*terms, architecture=None, **options):
-    options = {
-        "architecture": ah.Architecture(**SIZES | (architecture or {})),
-        "epochs": 3,
-        "steps_per_epoch": 4,
-    } | options
-    return ah.Training("echo", options.pop("task", task), VOCABULARY, terms, **options)
 
 
 def train(*terms, out=None, **options):
@@ -48,14 +28,6 @@ def train(*terms, out=None, **options):
 def across_lines(trace):
     """No mean of parts of the batch gives this."""
     return trace.states(1).var(0).sum() + trace.states(0, point="mlp_out").mean().square()
-
-
-STREAM_TERMS = [
-    ah.Term("pooled", ah.Anchor(AXIS, 0.1, pool_slices=True).at([1, 2]), 0.3, concept="starts low"),
-    ah.Term("flat", ah.Anchor(AXIS, weights=[2, 0.5]).at(point="attn_out", positions=slice(3, 30)), 0.2, concept="a"),
-    ah.Term("heads", ah.AntiSubspace(ah.Subspace.axis(1, 4)).at(point="z", heads=1), 0.4),
-    ah.Term("neurons", ah.AntiSubspace(ah.Subspace.axis(2, 24)).at(point="post", layers=1), lambda done: 1 - done),
-]
 
 
 def check_gradients(terms, expected_of, compile=False, **architecture):

@@ -4,6 +4,7 @@ import torch
 
 import anchor_hooks as ah
 from anchor_hooks.colors.training.batches import corpus, sample_batch
+from anchor_hooks.colors.training.task import color_training
 from helpers import refused
 
 
@@ -43,11 +44,10 @@ def test_lines_are_labelled_whole_and_at_the_published_rate(labels, rate):
 
 
 def test_schedules_scale_with_the_epochs():
-    long, short = ah.Recipe(), ah.Recipe(epochs=10)
-    for schedule in ("learning_rate_at", "anchor_weight_at", "anti_subspace_weight_at"):
-        assert [getattr(short, schedule)(s) for s in range(330)] == pytest.approx(
-            [getattr(long, schedule)(10 * s) for s in range(330)]
-        )
+    long, short = color_training(ah.Recipe()), color_training(ah.Recipe(epochs=10))
+    for step in range(short.steps):
+        assert short.learning_rate_at(step) == pytest.approx(long.learning_rate_at(10 * step))
+        assert short.weights_at(step) == pytest.approx(long.weights_at(10 * step))
 
 
 @pytest.mark.parametrize(

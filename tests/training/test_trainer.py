@@ -130,7 +130,7 @@ def test_without_a_compiler_it_trains_and_says_that_it_is_slower(finished, tmp_p
     result = subprocess.run(
         [*COMMAND, tmp_path, "--compile"], env=environment, capture_output=True, text=True, check=True
     )
-    assert "slower without a working C++ compiler" in result.stderr
+    assert "slower without a working compiler" in result.stderr
     assert same_weights(ah.load(tmp_path), finished[0])
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from jaxtyping import Int
@@ -15,7 +16,7 @@ from anchor_adapters.base import Adapter, Logits, Reader, Writer
 from anchor_adapters.decoding import Choose, Decoder, NewTokens
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame, Mask
-from anchor_adapters.hf.decoding import CachedDecoder, end_tokens_of, generated
+from anchor_adapters.hf.decoding import CachedDecoder, end_tokens_of, generated, position_ids
 from anchor_adapters.hf.named_hooks import NamedHook, NamedHooks
 from anchor_adapters.hf.paths import module_at, paths_of, tap_in
 from anchor_adapters.hf.watcher import TransformersWatcher
@@ -51,7 +52,7 @@ class TransformersAdapter(Adapter):
             blocks=cast(nn.ModuleList, core.get_submodule(self._paths["blocks"])),
             head=core.get_output_embeddings(),
             tokenization=_tokenization(tokenizer, core, len(cast(Tensor, embedding.weight))),
-            name=(core.name_or_path or "").rstrip("/").rpartition("/")[2] or type(core).__name__,
+            name=PurePath(core.name_or_path or "").name or type(core).__name__,
             width=getattr(config, "hidden_size", None),
             n_heads=getattr(config, "num_attention_heads", None) or 1,
             n_ctx=getattr(config, "max_position_embeddings", None) or sys.maxsize,
@@ -109,7 +110,7 @@ class TransformersAdapter(Adapter):
         options: Arguments = {"attention_mask": real.long(), "use_cache": False}
         # The model's own forward pass would count pads that come before a token. Its `generate` does this too.
         if self._takes_positions and (real[:, 1:] > real[:, :-1]).any():
-            options["position_ids"] = (real.cumsum(1) - 1).clamp_min(0)
+            options["position_ids"] = position_ids(real)
         return self.model(input_ids=tokens, return_dict=True, **options).logits
 
     def tap(self, point: Point) -> Tap | None:
@@ -167,10 +168,11 @@ class TransformersAdapter(Adapter):
 
     def _model_inputs(self, lines: Lines | None, padding_side: str) -> Arguments:
         if lines is None or isinstance(lines, Tensor):
-            return {} if lines is None else {"input_ids": lines}
+            return {} if lines is None else {"input_ids": lines.to(self.W_E.device)}
         self.refresh()
         frame = self.frame(lines, padding_side=padding_side)
         extras = dict(lines) if is_tokenizer_output(lines) else {}  # type: ignore[arg-type]
+        extras = {name: each.to(self.W_E.device) if isinstance(each, Tensor) else each for name, each in extras.items()}
         return extras | {"input_ids": frame.tokens, "attention_mask": frame.real.long()}
 
 

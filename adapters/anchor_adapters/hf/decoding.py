@@ -37,8 +37,17 @@ def generated(model: nn.Module, prompts: Frame, steps: int, choose: Choose) -> N
 
 def end_tokens_of(model: "PreTrainedModel") -> list[int]:
     """The ids at which its `generate` stops."""
-    ends = getattr(model.generation_config, "eos_token_id", None)
-    return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
+    return listed_ids(getattr(model.generation_config, "eos_token_id", None))
+
+
+def listed_ids(setting: object) -> list[int]:
+    """The ids of a setting such as `eos_token_id`, which may be one, several or None."""
+    return [] if setting is None else torch.as_tensor(setting).flatten().tolist()
+
+
+def position_ids(real: Mask) -> Int[Tensor, "line column"]:
+    """Positions that don't count pads, as transformers' `generate` makes them."""
+    return (real.cumsum(1) - 1).clamp_min(0)
 
 
 class CachedDecoder:
@@ -51,8 +60,7 @@ class CachedDecoder:
         self.seen = 0
 
     def __call__(self, tokens: Int[Tensor, "line column"], real: Mask) -> Float[Tensor, "line d_vocab"]:
-        positions = (real.cumsum(1) - 1).clamp_min(0)
-        optional: Arguments = {"position_ids": positions[:, self.seen :], "logits_to_keep": 1}
+        optional: Arguments = {"position_ids": position_ids(real)[:, self.seen :], "logits_to_keep": 1}
         output = self.model(
             input_ids=tokens[:, self.seen :],
             attention_mask=real.long(),

@@ -22,8 +22,8 @@ class NamedHooks(Editor):
     def __init__(self, adapter: Adapter, hooks: Iterable[NamedHook]) -> None:
         layers = range(len(adapter.blocks))
         inner = [Point(name, layer) for layer in layers for name in INSIDE_A_BLOCK]
-        by_name = {point.hook_name: point for point in (*adapter.stream, *inner, *(Point(n, 0) for n in EMBEDDINGS))}
-        by_name |= {f"blocks.{layer}.hook_resid_pre": adapter.stream[layer] for layer in layers}
+        points = *adapter.stream, *inner, *(Point(name, 0) for name in EMBEDDINGS)
+        by_name = {name: point for point in points for name in point.hook_names(len(layers))}
         self.hooks: dict[Point, list[NamedHook]] = {}
         for name, hook in hooks:
             if name not in by_name:

@@ -9,6 +9,7 @@ from torch import nn
 
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame
+from anchor_adapters.hf.decoding import listed_ids
 from anchor_adapters.passes import Arguments, Generation, Method, Watcher, frame_held_by
 
 _DRAFTING = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
@@ -61,8 +62,7 @@ class TransformersWatcher(Watcher):
             values = [arguments.get(name), *(getattr(config, name, None) for config in configs)]
             return next((value for value in values if value is not None), None)
 
-        ends = [setting(name) for name in ("eos_token_id", "pad_token_id")]
-        fillers = [int(token) for each in ends if each is not None for token in torch.as_tensor(each).flatten()]
+        fillers = listed_ids(setting("eos_token_id")) + listed_ids(setting("pad_token_id"))
         is_guided = setting("guidance_scale") not in (None, 1)
         return replace(
             generation,

@@ -49,7 +49,14 @@ class Location:
 
     def is_folder(self) -> bool:
         """Whether it is a folder."""
-        return bool(self.fs.isdir(self.path))
+        try:
+            return self.kind() == "directory"
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def kind(self) -> str:
+        """Whether it is a "file" or a "directory". Unlike fsspec's `isdir`, this hides no failure to find out."""
+        return str(self.fs.info(self.path)["type"])
 
     def files(self, depth: int) -> list["Location"]:
         """The files up to `depth` levels below it, in order."""
@@ -58,8 +65,8 @@ class Location:
     @contextmanager
     def on_disk(self, limit: int = MAX_FILE_BYTES) -> Iterator[Path]:
         """The file as a local path, fetched for a while if it is elsewhere. One over `limit` bytes is refused."""
-        if not self.fs.isfile(self.path):
-            raise AnchorHooksError("there is no such file. Check the path.")
+        if self.kind() != "file":
+            raise AnchorHooksError("it is not a file. Check the path.")
         if (size := self.fs.size(self.path)) > limit:
             raise AnchorHooksError(f"it holds {size:,} bytes, and the limit is {limit:,}.")
         if self.is_local:
@@ -78,8 +85,13 @@ class Location:
 @contextmanager
 def reading(location: object) -> Iterator[None]:
     """Turn whatever a malformed file provokes into one error that names the file."""
+    is_remote = isinstance(location, Location) and not location.is_local
     try:
         yield
+    except FileNotFoundError as error:
+        # A hub answers so for what is private, too.
+        mend = "Check the address, and that you are logged in." if is_remote else "Check the path."
+        raise AnchorHooksError(f"Can't load {location}: there is no such file or folder. {mend}") from error
     except (AnchorHooksError, OSError) as error:
         raise AnchorHooksError(f"Can't load {location}: {error}") from error
     except json.JSONDecodeError as error:
@@ -88,6 +100,11 @@ def reading(location: object) -> Iterator[None]:
         raise AnchorHooksError(
             f"Can't load {location}: it is malformed ({type(error).__name__}: {str(error)[:200]}). Get a fresh copy."
         ) from error
+    except Exception as error:
+        if not is_remote:
+            raise
+        # Each filesystem's client has errors of its own.
+        raise AnchorHooksError(f"Can't reach {location}: {type(error).__name__}: {error}") from error
 
 
 def local_path(path: PathLike) -> Path:

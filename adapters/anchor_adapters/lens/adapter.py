@@ -1,7 +1,6 @@
 """What TransformerLens's two classes of language model share."""
 
 import copy
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -16,7 +15,7 @@ from transformer_lens.utilities import get_attention_mask
 from anchor_adapters.attachments import others_hooks
 from anchor_adapters.base import Adapter
 from anchor_adapters.cache import with_stream_cache
-from anchor_adapters.frame import Mask
+from anchor_adapters.hf.decoding import listed_ids
 from anchor_adapters.inputs import is_text
 from anchor_adapters.passes import Arguments, Method
 from anchor_adapters.tokenization import PretrainedTokenization, Tokenization
@@ -88,11 +87,7 @@ class LensAdapter(Adapter):
     @property
     def end_tokens(self) -> Sequence[int]:
         """A chat model's config may list more than its tokenizer does."""
-        listed = getattr(self.lens.cfg, "eos_token_id", None)
-        return super().end_tokens if listed is None else torch.as_tensor(listed).flatten().tolist()
-
-    @abstractmethod
-    def forward(self, tokens: Int[Tensor, "line column"], real: Mask) -> Tensor: ...
+        return listed_ids(getattr(self.lens.cfg, "eos_token_id", None)) or super().end_tokens
 
     def has_others_hooks(self) -> bool:
         """Only hook points count, and not the hooks that wire up some bridges, such as OPT's."""

@@ -1,5 +1,6 @@
 """The adapter for a TransformerBridge, raw or in compatibility mode."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -94,7 +95,8 @@ class BridgeAdapter(LensAdapter):
         yield head_reader(self.head, module_at(self.model, "ln_final"), self.stream[-1])
 
     def decoder(self) -> Decoder:
-        return CachedDecoder(self.wrapped)
+        has_kv_cache = "past_key_values" in inspect.signature(type(self.wrapped).forward).parameters
+        return CachedDecoder(self.wrapped) if has_kv_cache else super().decoder()
 
     def copy(self) -> Self:
         twin = type(self)(self.copied_model())

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchor_adapters.base import Adapter, Logits, Writer
-from anchor_adapters.frame import Frame, Mask
+from anchor_adapters.frame import Frame, Mask, states_of
 from anchor_adapters.ngpt.architecture import stream_axis
 from anchor_adapters.ngpt.block import unit
 from anchor_adapters.ngpt.network import Network
@@ -55,7 +55,7 @@ class NGPTAdapter(Adapter):
         return _NGPTWatcher(self.model, self.tokenization)
 
     def unembed(self, final: Tensor, chosen: Sequence[Tensor]) -> Float[Tensor, "chosen d_vocab"]:
-        return self.model.unembed(final[tuple(chosen)].to(self.W_E))
+        return self.model.unembed(states_of(final, chosen).to(self.W_E))
 
     def as_block_output(self, states: Tensor) -> Tensor:
         return einops.rearrange(states, "line column d_model -> d_model column line").contiguous()

@@ -77,7 +77,8 @@ def line_numbers(ends: Bool[Tensor, "row column"]) -> Int[Tensor, "row column"]:
 
 def _rotated_unit(x: Heads, rotation: Tensor, context: Context) -> Heads:
     (low, high), (from_low, from_high) = x.unflatten(1, (2, 1, -1)).unbind(1), rotation.unbind(0)
-    rotated = (low * from_low).addcmul_(high, from_high).flatten(1, 2)
+    first_half = low * from_low
+    rotated = torch.addcmul(first_half, high, from_high, out=context.spare(first_half)).flatten(1, 2)
     return unit(rotated, 1, context.spare(rotated))
 
 

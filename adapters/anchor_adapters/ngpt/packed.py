@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from anchor_adapters.frame import Frame, Mask
+from anchor_adapters.frame import Frame, Mask, trailing_run
 from anchor_adapters.ngpt.block import Block
 from anchor_adapters.ngpt.contexts.inference import are_many_and_short
 from anchor_adapters.ngpt.contexts.shared_prefixes import SharedPrefixes
@@ -28,7 +28,7 @@ class PackedBatch(Packing):
     @staticmethod
     def suits(model: Network, frame: Frame) -> bool:
         """Whether the layout can hold a batch, and gains from it."""
-        pads_come_last = torch.equal(frame.real, frame.real.cummin(1).values)
+        pads_come_last = trailing_run(~frame.real).equal(~frame.real)
         return model.architecture.line_mask_token is None and pads_come_last and are_many_and_short(*frame.shape)
 
     def arrange(self, mask: Mask) -> Bool[Tensor, "1 row"]:

@@ -58,11 +58,12 @@ def find_runs(source: PathLike | None = None) -> list[Run]:
     """The runs in a folder and its direct subfolders, or in a store.
 
     Args:
-        source: A path or an fsspec URL. By default, the bundled runs.
+        source: A path or an fsspec URL, such as the authors' store, `hf://buckets/z0u/sca2-store`. By default, the
+            bundled runs.
     """
     location = Location.of(BUNDLED if source is None else source)
     with reading(location):
-        if not location.is_folder():
+        if location.kind() != "directory":
             return [Run.at(location)]
         if (location / "refs/reports/m2").is_folder():
             return [Run.at(ref) for ref in (location / "refs/reports/m2").files(depth=3) if _REF.fullmatch(ref.path)]

@@ -1,1 +1,1 @@
-"""The two published studies, written with the public API alone."""
+"""The two published studies, which reach edits and analyses by their public names."""

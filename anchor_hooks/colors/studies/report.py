@@ -3,7 +3,6 @@
 from dataclasses import asdict
 from functools import cached_property
 
-import jinja2
 import xarray as xr
 
 from anchor_adapters.io.container import Document
@@ -13,6 +12,7 @@ from anchor_hooks.colors.studies.page import Chapter, Table, number
 from anchor_hooks.colors.studies.results_folder import read_folder, write_folder
 from anchor_hooks.colors.studies.statistics import plain
 from anchor_hooks.colors.studies.suppression import hypotheses
+from anchor_hooks.pages import in_a_frame, templates_in
 
 
 class Study:
@@ -64,9 +64,7 @@ class Study:
     @cached_property
     def html(self) -> str:
         """The report, as one self-contained page."""
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
-        )
+        environment = templates_in(__package__)
         environment.filters |= {"number": number, "kind": lambda value: type(value).__name__}
         context = {"chapters": self._chapters, "verdicts": self.verdicts, "overview": self._overview}
         return environment.get_template("report.html.j2").render(about=self.about, **context)
@@ -90,8 +88,7 @@ class Study:
         return "\n".join([caveat] * self.about["quick"] + lines)
 
     def _repr_html_(self) -> str:
-        frame = '<iframe srcdoc="{{ page }}" title="Report" style="width:100%;height:80vh;border:0"></iframe>'
-        return jinja2.Template(frame, autoescape=True).render(page=self.html)
+        return in_a_frame(self.html, "Report")
 
     def _part(self, part: str) -> dict[str, xr.Dataset]:
         return {name: self.arrays[key] for name in published.CONDITIONS if (key := f"{part}-{name}") in self.arrays}

@@ -9,8 +9,7 @@ from anchor_adapters.io.container import Document
 from anchor_adapters.ngpt.architecture import Architecture
 from anchor_hooks.colors.palette import NAMES, RGB, redness
 from anchor_hooks.colors.training.answers import VISIBLE_OPERAND, Fallback, parsed_fallback
-from anchor_hooks.training import schedules
-from anchor_hooks.training.specification import MAX_EPOCHS, STEPS_PER_EPOCH, check_name
+from anchor_hooks.training.specification import MAX_EPOCHS, check_name
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -130,35 +129,6 @@ class Recipe:
     def architecture(self) -> Architecture:
         """The shape of the model that this trains."""
         return Architecture(tie_embeddings=self.tied)
-
-    @property
-    def steps(self) -> int:
-        """How many optimizer steps a run takes."""
-        return self.epochs * STEPS_PER_EPOCH
-
-    def learning_rate_at(self, step: int) -> float:
-        """The learning rate: a linear warm-up over the first tenth of the run, then a cosine decay.
-
-        Args:
-            step: The optimizer step, from 0.
-        """
-        return schedules.learning_rate(self.learning_rate)(step / self.steps)
-
-    def anchor_weight_at(self, step: int) -> float:
-        """The anchor term's weight, which rises over the first tenth of the run and falls over the last.
-
-        Args:
-            step: The optimizer step, from 0.
-        """
-        return schedules.anchor(self.anchor_weight)(step / self.steps)
-
-    def anti_subspace_weight_at(self, step: int) -> float:
-        """The anti-subspace term's weight, which starts high and falls throughout the run.
-
-        Args:
-            step: The optimizer step, from 0.
-        """
-        return schedules.anti_subspace(self.anchor_weight * self.anti_subspace_ratio)(step / self.steps)
 
 
 _PUBLISHED = {

@@ -47,7 +47,7 @@ def post_hoc(results: Results | None, control: Results | None) -> list[Section]:
         Table("post_hoc_matched", "The matched-site tier in full.", [row(control, arm) for arm in matched], True),
         Table("post_hoc_matched_by_dose", "The matched-site tier by dose.", list(map(control.dose_row, matched)), True),
     ]
-    if "random_damage" in control.summary:  # which studies from before release 0.3 lack
+    if "random_damage" in control.summary:  # which studies in format version 1 lack
         items += _random_floor(damage, control.summary.random_damage)
     return [Section(title, items)]
 

@@ -52,7 +52,7 @@ def anchored_pick(results: Results, arms: tuple[str, ...] = ARMS) -> Pick:
 
 
 def post_hoc_pick(control: Results | None) -> Pick | None:
-    """The best edit of the un-anchored runs, unless the study lacks those or is from before release 0.3."""
+    """The best edit of the un-anchored runs, unless the study lacks those or is in format version 1."""
     if control is None or "candidate_accuracy" not in control.summary:
         return None
     return Pick.among(control.summary.candidate_accuracy, by_half(control.lines.accuracy.sel(edit="clean", drop=True)))
