@@ -47,3 +47,15 @@ def angle(a: States, b: States) -> PerState:
     # atan2, because arccos can't resolve angles below 4.5e-4 in float32.
     radians = torch.atan2((across_squared * squared).sqrt(), along)
     return radians.masked_fill((squared == 0) != ((across_squared == 0) & (along == 0)), torch.pi / 2)
+
+
+def angle_on_sphere(a: States, b: States) -> PerState:
+    """`angle` for states that have unit length or have vanished, from their distance, which is a third of the work."""
+    if min(a.element_size(), b.element_size()) < 4:  # half precision has coarse lengths
+        return angle(a, b)
+    chord = (b - a.to(b.device)).square_().sum(-1).sqrt_()
+    radians = 2 * (chord / 2).asin()
+    is_far = chord > 0.99  # a vanished state is at 1, and near 2 the arcsine is coarse
+    if is_far.any():
+        radians[is_far] = angle(a.to(b.device)[is_far], b[is_far])
+    return radians

@@ -10,7 +10,7 @@ from torch import Tensor
 from anchor_adapters.base import Adapter
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Frame, Mask, states_of
-from anchor_adapters.geometry import angle, widened
+from anchor_adapters.geometry import angle, angle_on_sphere, widened
 from anchor_adapters.packing import ByPoint, Packing
 from anchor_adapters.points import STREAM, Point, point_name
 from anchor_adapters.positions import Positions, Selection, Token
@@ -140,7 +140,7 @@ class Trace:
             point: A point inside the blocks.
         """
         if (name := point_name(point)) not in self._writes:
-            self._writes[name] = self.per_site(lambda at: _angle(self.stored(at, True), self.stored(at)), name)
+            self._writes[name] = self.per_site(lambda at: self._angle(self.stored(at, True), self.stored(at)), name)
         return self._writes[name]
 
     def is_finite(self) -> Bool[Tensor, " line"]:
@@ -155,11 +155,14 @@ class Trace:
             points: Where to compare them.
         """
         clean = self.clean
+        if clean.adapter.width != self.adapter.width:
+            widths = f"{clean.adapter.width} and {self.adapter.width}"
+            raise AnchorHooksError(f"The two streams have different widths, {widths}.")
         if (self.packing is None) == (clean.packing is None):
-            angles = [_angle(clean.stored(at), self.stored(at)).to(self.real.device) for at in points]
+            angles = [self._angle(clean.stored(at), self.stored(at)).to(self.real.device) for at in points]
             return self.per_token(torch.stack(angles, dim=-1))
         pairs = ((clean.per_token(clean.stored(at)), self.per_token(self.stored(at))) for at in points)
-        return torch.stack([_angle(*pair) for pair in pairs], dim=-1)
+        return torch.stack([angle(*pair) for pair in pairs], dim=-1)
 
     def column(self, position: Selection | None = None) -> Int[Tensor, " line"]:
         """The column of one token in each line.
@@ -247,6 +250,12 @@ class Trace:
             logits = unembed(self.adapter, self.frame, final, chosen)
         return widened(logits).to(self.real.device)
 
+    def _angle(self, a: Tensor, b: Tensor) -> Tensor:
+        if a is b:
+            return widened(a.new_zeros(a.shape[:-1]))
+        # No hook runs in a packed pass, so nothing has taken its states off the sphere.
+        return angle_on_sphere(a, b) if self.packing and self.adapter.on_sphere else angle(a, b)
+
     def _chosen(self, position: Selection | None) -> Chosen:
         column = self.column(position)
         return torch.arange(len(column), device=column.device), column
@@ -305,9 +314,3 @@ def _readout_sample(adapter: Adapter) -> tuple[list[Tensor], list[str]]:
                 is_large = weight.ndim == 2 and weight.numel() > 2**16
                 sample += [weight[-1], weight[:, -1]] if is_large else [weight]
     return [part.detach().clone() for part in sample], switches
-
-
-def _angle(a: Tensor, b: Tensor) -> Tensor:
-    if a.shape != b.shape:
-        raise AnchorHooksError(f"The two streams have different widths, {a.shape[-1]} and {b.shape[-1]}.")
-    return widened(a.new_zeros(a.shape[:-1])) if a is b else angle(a, b)

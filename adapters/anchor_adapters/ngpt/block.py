@@ -42,6 +42,10 @@ class Context(Protocol):
 
     def attend(self, attention: "Attention", q: Heads, k: Heads, v: Heads) -> Heads: ...
 
+    def distinct(self, h: States) -> States:
+        """The tokens whose queries, keys and values `attend` is given, and which `rotation` is for."""
+        return h
+
     def continuing(self, h: States) -> States:
         """The tokens that `attend` answers for, which are the ones that go on through the block."""
         return h
@@ -97,7 +101,7 @@ class Attention(nn.Module):
         self.hook_attn_scores, self.hook_pattern, self.hook_z = HookPoint(), HookPoint(), HookPoint()
 
     def forward(self, h: States, context: Context) -> States:
-        q, k, v = context.linear(self.qkv, h).unflatten(0, (3, *self.heads)).unbind(0)
+        q, k, v = context.linear(self.qkv, context.distinct(h)).unflatten(0, (3, *self.heads)).unbind(0)
         q, k, v = context.tap(self.hook_q, q), context.tap(self.hook_k, k), context.tap(self.hook_v, v)
         q = _rotated_unit(context.continuing(q), context.continuing(context.rotation), context)
         k = _rotated_unit(k, context.rotation, context)

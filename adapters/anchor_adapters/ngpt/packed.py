@@ -6,9 +6,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from anchor_adapters.frame import Frame, Mask, trailing_run
-from anchor_adapters.ngpt.block import Block
+from anchor_adapters.ngpt.block import Block, Context, States
 from anchor_adapters.ngpt.contexts.inference import are_many_and_short
-from anchor_adapters.ngpt.contexts.shared_prefixes import SharedPrefixes
+from anchor_adapters.ngpt.contexts.shared_prefixes import FirstBlock, SharedPrefixes
 from anchor_adapters.ngpt.network import Network
 from anchor_adapters.packing import ByPoint, EditStates, Packing
 from anchor_adapters.points import STREAM, Point
@@ -21,6 +21,7 @@ class PackedBatch(Packing):
         tokens = frame.ids[:, frame.window]
         self.model, self.first_read = model, first_read
         self.context = SharedPrefixes(model.architecture, tokens, model.cfg.dtype)
+        self.first_context = FirstBlock(self.context, tokens)
         self.last_context = self.context.from_column(first_read)
         self.rows = self.context.rows
         self.embedded = model.embed(tokens.flatten()[self.context.owners]).T.contiguous().T[None]
@@ -53,9 +54,14 @@ class PackedBatch(Packing):
         return self.context.linear(states, self.model.unembed.W_U)  # states @ W_U
 
     def _through(self, layer: int, states: Tensor) -> Tensor:
-        h, is_last = states[0].T.contiguous(), layer == len(self.model.blocks) - 1
+        h = states[0].T.contiguous()
         # Not through the module's own call, on which another thread's scope may have hooks.
-        out = Block.forward(self.model.blocks[layer], h, self.last_context if is_last else self.context)  # type: ignore[arg-type]
+        out = Block.forward(self.model.blocks[layer], h, self._context_for(layer, h))  # type: ignore[arg-type]
         if unread := h.shape[1] - out.shape[1]:
             out = F.pad(out, (unread, 0), value=torch.nan)
         return out.T[None]
+
+    def _context_for(self, layer: int, h: States) -> Context:
+        if layer == len(self.model.blocks) - 1:
+            return self.last_context
+        return self.first_context if layer == 0 and self.first_context.suits(h) else self.context

@@ -29,8 +29,7 @@ class SharedPrefixes(Inference):
             self.shared * self.prefixes + (column - self.shared) * lines + line[:, None],
         )
         """For each token, its place on the flat axis."""
-        flat = torch.arange(tokens.numel(), device=tokens.device)
-        self.owners = flat.new_zeros(int(self.rows.max()) + 1).scatter_reduce(0, self.rows.flatten(), flat, "amax")
+        self.owners = _a_member_of_each(self.rows.flatten(), int(self.rows.max()) + 1)
         """For each place on the flat axis, a token that has it, as an index into the flattened batch."""
         self.rotation = rotation_at(self.owners % columns, architecture.n_head_dim, dtype)
 
@@ -62,8 +61,40 @@ class SharedPrefixes(Inference):
 
     def _by_line(self, prefixes: Heads, rest: Heads) -> tuple[Heads, ...]:
         """Every line's heads, a column at a time."""
-        spread = prefixes.gather(-1, self.prefix.expand(*prefixes.shape[:-1], -1))
+        spread = _gathered(prefixes, self.prefix)
         return tuple(column for part in (spread, rest) if part.numel() for column in part.chunk(part.shape[2], 2))
+
+
+class FirstBlock(Inference):
+    """A word in one column has one query, key and value in the first block, so those are computed once."""
+
+    def __init__(self, context: SharedPrefixes, tokens: Int[Tensor, "line column"]) -> None:
+        self.context = context
+        words = tokens.flatten()[context.owners] * context.columns + context.owners % context.columns
+        kinds, self.kind = words.unique(return_inverse=True)
+        self.examples = _a_member_of_each(self.kind, len(kinds))
+        self.rotation = context.rotation[..., self.examples]
+
+    def suits(self, h: States) -> bool:
+        """Whether that holds for these states. An edit may have told a word's lines apart."""
+        return 2 * len(self.examples) < len(self.kind) and _gathered(self.distinct(h), self.kind).equal(h)
+
+    def distinct(self, h: States) -> States:
+        return _gathered(h, self.examples)
+
+    def attend(self, attention: Attention, q: Heads, k: Heads, v: Heads) -> Heads:
+        return self.context.attend(attention, *(_gathered(x, self.kind) for x in (q, k, v)))
+
+
+def _gathered(x: Tensor, places: Int[Tensor, " chosen"]) -> Tensor:
+    """`x[..., places]`, several times faster."""
+    return x.gather(-1, places.expand(*x.shape[:-1], -1))
+
+
+def _a_member_of_each(group: Int[Tensor, " member"], groups: int) -> Int[Tensor, " group"]:
+    """The last one. MPS has no such reduction for 64-bit integers."""
+    members = torch.arange(len(group), device=group.device, dtype=torch.int32)
+    return members.new_zeros(groups).scatter_reduce(0, group, members, "amax").long()
 
 
 def _best_prefix(tokens: Int[Tensor, "line column"], vocab_size: int) -> tuple[int, Int[Tensor, " line"]]:
