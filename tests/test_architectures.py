@@ -48,6 +48,7 @@ def test_positions_follow_only_a_recurrent_state_that_was_filled_in_their_sight(
 
 
 def test_positions_are_refused_where_a_pass_drops_tokens_partway():
+    pytest.importorskip("transformers", "5.23", "earlier ones may keep every token")
     model = shared("shared_kv")
     with refused("slice 3 sees only some"), PROJECT.at(3, 0).applied(model):
         model.original_model.generate(TOKENS, max_new_tokens=2, do_sample=False)

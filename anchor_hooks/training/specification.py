@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from anchor_adapters.errors import AnchorHooksError, brief, real_number, whole_number
+from anchor_adapters.inputs import as_numpy
 from anchor_adapters.io.container import Document
 from anchor_adapters.ngpt.architecture import Architecture
 from anchor_adapters.ngpt.model import NGPT
@@ -133,7 +134,7 @@ class Training:
             raise AnchorHooksError(f"measure must return a dict of numbers by name, not {brief(measured)}.")
         if taken := measured.keys() & {*record, "epoch"}:
             raise AnchorHooksError(f"measure gives {min(taken)!r}, which the history has already. Rename it.")
-        return record | {name: real_number(name, np.asarray(value).tolist()) for name, value in measured.items()}
+        return record | {name: real_number(name, as_numpy(name, value).tolist()) for name, value in measured.items()}
 
     def describe(self, fingerprint: Callable[[], Document]) -> Document:
         """What tells this from another training of its name, as stored in a run's provenance.

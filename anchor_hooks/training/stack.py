@@ -73,7 +73,7 @@ class Stack:
 
     def _stacked(self, name: str) -> Tensor:
         parameters = [stepper.model.get_parameter(name) for stepper in self.steppers]
-        stacked = torch.stack(parameters).detach()
+        stacked = torch.stack([parameter.detach() for parameter in parameters])
         for parameter, view in zip(parameters, stacked, strict=True):
             parameter.data = view
         return stacked

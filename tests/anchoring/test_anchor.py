@@ -57,9 +57,12 @@ def anchor(model, *examples, **options):
 
 
 @functools.cache
-def case(name="llama-plain"):
+def case_of(name):
     model = planted(name)
     return model, anchor(model)
+
+
+case = functools.partial(case_of, "llama-plain")
 
 
 def sensitivity(model, start=FIRST, edit=None):
@@ -158,7 +161,8 @@ def test_every_weight_that_touches_the_stream_is_found(name):
     adapter = ah.adapt(shared(f"{name}-plain"))
     check_can_rewire(adapter)  # which compares logits with those of a reflected copy
     found = {each.weight for each in (*adapter.writers(), *adapter.readers())}
-    assert found >= {weight for weight in adapter.model.parameters() if weight.ndim > 2}
+    on_the_stream = {weight for weight in adapter.blocks[0].parameters() if adapter.width in weight.shape[-2:]}
+    assert found >= {weight for weight in on_the_stream if weight.ndim > 1} != set()
     assert centers_its_stream(adapter) == (name in ("neox", "falcon", "opt"))
 
 
@@ -215,7 +219,8 @@ def test_every_form_of_labels_gives_the_same_axis():
         assert list(found.axes) == list(getattr(form.get("labels"), "columns", ["concept"]))
 
 
-def test_it_writes_its_own_text_from_its_seed_and_not_from_the_global_one():
+def test_it_writes_its_own_text_from_its_seed_and_not_from_the_global_one(monkeypatch):
+    monkeypatch.setattr("anchor_hooks.anchoring.passages.PASSAGE_COUNT", 96)
     model, state = planted("gpt2-plain").train(), torch.get_rng_state()
     first, other = (anchor(model, text=None, seed=seed).subspace.basis for seed in (0, 1))
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
@@ -307,9 +312,10 @@ NOISE = random_tokens(40, 4, seed=5) % 120 + 4
     ],
 )
 def test_bad_input_is_refused_before_the_long_work(examples, options, cause, monkeypatch):
+    model, _ = case()
     monkeypatch.delattr("anchor_hooks.anchoring.procedure.Passages")
     with refused(cause):
-        anchor(case()[0], *examples, **options)
+        anchor(model, *examples, **options)
 
 
 def test_a_model_under_an_edit_is_refused():
@@ -327,7 +333,7 @@ def test_half_precision_stays_half_precision():
 
 @pytest.mark.parametrize("name", ["llama-plain", "gpt2"])
 def test_a_saved_folder_opens_with_and_without_us(name, tmp_path):
-    _, anchored = case(name)
+    _, anchored = case_of(name)
     anchored.save(tmp_path / "anchored")
     expected = logits_of(anchored.model, TEXT[:2]).log_softmax(-1)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "anchored")

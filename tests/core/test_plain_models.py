@@ -246,7 +246,7 @@ def test_what_cannot_be_followed_is_refused():
     ]:
         with refused(message):
             call()
-    model.train().activation_checkpointing_enable()
+    model.train()._set_gradient_checkpointing()  # the public name differs between versions
     with refused("Gradient checkpointing"), STEER.applied(model):
         model(TOKENS)
 

@@ -57,6 +57,11 @@ def test_the_generation_config_holds_as_in_the_models_own_generate(name):
     assert [list(map(int, text.split())) for text in found] == expected
 
 
+def test_a_bridge_without_a_kv_cache_writes_what_the_plain_model_does():
+    texts = (generate(shared(name), random_tokens(2, 4), EDITS["generated"]).text for name in ("mamba", "mamba-plain"))
+    assert next(texts).equals(next(texts))
+
+
 def test_fluency_is_the_clean_models_loss_on_the_new_tokens():
     model = shared("llama-plain")
     result = generate(model, PROMPTS, EDITS, {"length": lambda texts: [len(text) for text in texts]})

@@ -8,14 +8,13 @@ import time
 import psutil
 import pytest
 import torch
-from dask.distributed import Client
 
 import anchor_hooks as ah
 import shapes
 from anchor_hooks.colors.training.task import color_training
 from anchor_hooks.training.run_files import RunFiles
 from anchor_hooks.training.stepper import Stepper
-from helpers import close, refused
+from helpers import close, refused, using_threads
 
 RECIPE = ah.Recipe.published("either-t100").replace(epochs=2)
 COMMAND = [sys.executable, "-c", "from anchor_hooks.cli import main; main()", "train", "--epochs", "2", "--out"]
@@ -23,7 +22,7 @@ TWO_CONCEPTS = ah.Recipe(concepts=[ah.Concept(lambda r, g, b: r, 3), ah.Concept(
 
 
 def same_weights(a, b):
-    return all(map(torch.equal, a.parameters(), b.parameters()))
+    return all(torch.equal(x.cpu(), y.cpu()) for x, y in zip(a.parameters(), b.parameters(), strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +62,9 @@ def test_a_run_learns_keeps_its_constraint_and_leaves_one_file(finished):
     assert [path.name for path in out.iterdir()] == ["either-t100-s0.safetensors"]
 
 
-def test_a_finished_run_is_loaded_and_never_overwritten(finished):
+def test_a_finished_run_is_loaded_and_never_overwritten(finished, monkeypatch):
     model, out = finished
+    monkeypatch.delattr("anchor_hooks.training.loop._Underway")
     assert same_weights(ah.train(RECIPE, 0, out), model)
     with refused("differs in anchor_weight"):
         ah.train(RECIPE.replace(anchor_weight=0.2), 0, out)
@@ -116,7 +116,8 @@ def test_the_workers_of_a_killed_command_end_with_it(tmp_path):
 @pytest.mark.slow
 @pytest.mark.thorough
 def test_a_dask_cluster_gives_the_same_weights(finished):
-    with Client(n_workers=2, threads_per_worker=1, dashboard_address=None) as client:
+    distributed = pytest.importorskip("dask.distributed")
+    with distributed.Client(n_workers=2, threads_per_worker=1, dashboard_address=None) as client:
         models = ah.train_many([(RECIPE, 0), (RECIPE, 1)], backend="dask")
         assert all(client.run(lambda: "anchor_hooks.trainer" in sys.modules).values())
     assert same_weights(models["either-t100-s0"], finished[0])
@@ -135,11 +136,11 @@ def test_without_a_compiler_it_trains_and_says_that_it_is_slower(finished, tmp_p
 
 
 def test_divergence_stops_the_run_and_restores_the_thread_count(tmp_path):
-    threads = torch.get_num_threads()
-    with refused("diverged in epoch 1"):
-        ah.train(RECIPE.replace(learning_rate=1e4), 0, tmp_path)
+    with using_threads(2):
+        with refused("diverged in epoch 1"):
+            ah.train(RECIPE.replace(learning_rate=1e4), 0, tmp_path)
+        assert torch.get_num_threads() == 2
     assert not list(tmp_path.glob("*.safetensors"))
-    assert torch.get_num_threads() == threads
 
 
 def test_the_bundled_recipe_is_near_the_published_figures():
