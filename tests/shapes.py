@@ -3,11 +3,14 @@
 A full type checker would also refuse the bad arguments whose messages the tests are about, and slow every call.
 """
 
+import ast
 import contextlib
 import functools
 import inspect
-import types
+import sys
 import typing
+from annotationlib import Format, get_annotations
+from importlib.machinery import PathFinder, SourceFileLoader
 
 import jaxtyping
 
@@ -21,10 +24,11 @@ def checked(target):
         if "__init__" in vars(target) and "__dataclass_fields__" in vars(target):
             target.__init__ = checked(target.__init__)
         return target
-    annotations = {name: each for name, each in target.__annotations__.items() if _has_shape(each)}
+    annotations = get_annotations(target, format=Format.FORWARDREF)
+    annotations = {name: each for name, each in annotations.items() if _has_shape(each)}
     if not annotations:
         return target
-    signature = inspect.signature(target)
+    signature = inspect.signature(target, annotation_format=Format.FORWARDREF)
 
     @_in_one_context
     def call_checked(args, kwargs):
@@ -66,7 +70,7 @@ def _check(value, annotation, what):
     if _is_array(annotation):
         if isinstance(value, annotation.array_type) and not isinstance(value, annotation):
             raise TypeError(f"{what} is {value.dtype} {list(value.shape)}, not {annotation.__name__}")
-    elif origin in (typing.Union, types.UnionType):
+    elif origin is typing.Union:
         for part in parts:
             _check(value, part, what)
     elif origin is tuple and isinstance(value, tuple) and ... not in parts:
@@ -74,6 +78,29 @@ def _check(value, annotation, what):
             _check(item, part, what)
 
 
-# The import hook puts `jaxtyping.jaxtyped(...)` on every function and class of the two packages.
-jaxtyping.jaxtyped = lambda typechecker: checked
-jaxtyping.install_import_hook(["anchor_hooks", "anchor_adapters"], None)
+class _CheckingLoader(SourceFileLoader):
+    """Puts `@checked` on each function and class of a module. jaxtyping's own import hook fails on Python 3.15."""
+
+    def get_code(self, fullname):
+        tree = ast.parse(self.get_source(fullname))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                decorator = ast.parse("__import__('shapes').checked", mode="eval").body
+                for part in ast.walk(decorator):
+                    ast.copy_location(part, node)
+                # A function is checked inside its other decorators, and a class once `dataclass` has made its `__init__`.
+                node.decorator_list.insert(0 if isinstance(node, ast.ClassDef) else len(node.decorator_list), decorator)
+        return compile(tree, self.path, "exec")
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(fullname, path=None, target=None):
+        if fullname.partition(".")[0] not in ("anchor_hooks", "anchor_adapters"):
+            return None
+        if spec := PathFinder.find_spec(fullname, path, target):
+            spec.loader = _CheckingLoader(fullname, spec.origin)
+        return spec
+
+
+sys.meta_path.insert(0, _Finder)

@@ -1,10 +1,11 @@
 import copy
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from concept_erasure import LeaceEraser
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.decomposition import PCA
@@ -13,6 +14,10 @@ from sklearn.linear_model import Ridge
 import anchor_hooks as ah
 from anchor_hooks.subspaces import scatter
 from helpers import close, randn, refused
+
+# concept-erasure decorates a function with `torch.jit.script`, which PyTorch no longer has.
+with mock.patch("torch.jit.script", lambda function: function, create=True):
+    from concept_erasure import LeaceEraser
 
 seeds = st.integers(0, 10**6)
 
