@@ -1,16 +1,19 @@
 """Getting the most from a CPU on small tensors. Each means has a plain way beside it."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 MOST_WORKERS = 4  # more would mostly wait for the GIL
 NUMBERS_IN_CACHE = 2**20
 """How large a batch's states can be, for a block's work on them to stay in the processor's cache."""
+_MOST_REUSED_BYTES = 31 << 20
 
 
 def can_use_onednn(x: Tensor) -> bool:
@@ -46,6 +49,14 @@ def cache_sized(states: Tensor, dim: int = 0) -> list[slice]:
     return [slice(first, first + size) for first in range(0, lines, size)]
 
 
+def fresh(like: Tensor, *shape: int) -> Tensor:
+    """`like.new_empty(shape)`. A large one comes from NumPy, which asks for huge pages and so spares most faults."""
+    size = math.prod(shape) * like.element_size()
+    if size <= _MOST_REUSED_BYTES or not like.is_cpu or type(like) is not Tensor:
+        return like.new_empty(shape)
+    return torch.from_numpy(np.empty(size, np.uint8)).view(like.dtype).view(shape)
+
+
 @contextmanager
 def workers(count: int, threads_each: int | None = None) -> Iterator[Callable[..., Iterator[Any]]]:
     """A `map` over `count` threads, which share out PyTorch's own. They run in the caller's grad mode.
@@ -79,4 +90,4 @@ def keep_working_memory() -> None:
 
     Freeing one untouched block of that size spares a loop over small tensors its page faults, a quarter of its time.
     """
-    torch.empty(31 << 20, dtype=torch.uint8)
+    torch.empty(_MOST_REUSED_BYTES, dtype=torch.uint8)

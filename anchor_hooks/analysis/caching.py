@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anchor_adapters import cpu
 from anchor_adapters.base import Model
 from anchor_adapters.cache import PassCollector, StreamCache
 from anchor_adapters.errors import AnchorHooksError
@@ -95,9 +96,10 @@ def cache_stream(
         for at, states in left.items():
             where = lines, slice(states.shape[1])
             if at not in leaving:
-                leaving[at] = states.new_zeros(*frame.real.shape, *states.shape[2:])
+                leaving[at] = cpu.fresh(states, *frame.real.shape, *states.shape[2:]).zero_()
             if at in changed and at not in arriving:
-                arriving[at] = leaving[at].clone()  # the edit left this point alone in earlier batches
+                # The edit left this point alone in earlier batches.
+                arriving[at] = cpu.fresh(states, *leaving[at].shape).copy_(leaving[at])
             leaving[at][where] = states
             if at in arriving:
                 arriving[at][where] = changed.get(at, states)

@@ -5,7 +5,7 @@ import torch
 
 import anchor_hooks as ah
 from anchor_adapters import cpu
-from anchor_adapters.ngpt.block import Block
+from anchor_adapters.ngpt.block import Attention
 from helpers import WIDTH, close, direction, greedy, random_tokens, tiny_ngpt
 
 TOKENS = random_tokens(23, 4) % 6
@@ -18,10 +18,11 @@ def in_parts(request, monkeypatch):
     """Call a function with a cache so small that TOKENS no longer fits, having checked that it was split."""
 
     def call(function):
-        sizes, sublayers = [], Block.sublayers
+        sizes, heads = [], Attention.heads_output
         with monkeypatch.context() as patch:
             patch.setattr(cpu, "NUMBERS_IN_CACHE", request.param * 4 * WIDTH)
-            patch.setattr(Block, "sublayers", lambda self, h, c: sizes.append(h.shape[-1]) or sublayers(self, h, c))
+            patch.setattr(cpu, "_MOST_REUSED_BYTES", 0)
+            patch.setattr(Attention, "heads_output", lambda *args: sizes.append(args[1].shape[-1]) or heads(*args))
             result = function()
         assert min(sizes) <= request.param
         return result
@@ -93,3 +94,37 @@ def test_a_hook_inside_a_block_sees_every_line_and_given_states_are_left_alone(i
         in_parts(lambda: ngpt(states, start_at_layer=0))
     assert seen == [TOKENS.shape]
     assert torch.equal(states, kept)
+
+
+@pytest.mark.parametrize("point", [name for name in tiny_ngpt().hook_dict if name.startswith("blocks.1.")])
+@torch.no_grad()
+def test_a_hook_at_any_point_sees_and_does_the_same_and_what_it_keeps_stays(in_parts, ngpt, point):
+    kept = []
+
+    def halve(states, hook):
+        kept.extend([states, states / 2])
+        return kept[-1]
+
+    with ngpt.hooks([(point, halve)]):
+        close(in_parts(lambda: ngpt(TOKENS)), ngpt(TOKENS))
+    assert len(kept) == 4
+    close(torch.stack(kept[:2]), torch.stack(kept[2:]))
+
+
+@torch.no_grad()
+def test_what_a_hook_on_a_whole_sublayer_keeps_stays(in_parts, ngpt):
+    kept = []
+    ngpt.blocks[1].mlp.register_forward_hook(lambda module, inputs, output: kept.append(output))
+    in_parts(lambda: ngpt(TOKENS))
+    ngpt(TOKENS)
+    close(*kept)
+
+
+@pytest.mark.parametrize("place", [{"positions": ah.Token(2)}, {"slices": 0, "positions": 2}, {"slices": [1, 3]}])
+def test_a_sweep_that_shares_the_first_blocks_work_gives_the_models_own_logits(ngpt, place):
+    tokens = random_tokens(400, 4) % 5 + 1
+    alike, by_line = ah.Project(direction()).at(**place), ah.Steer(direction(), torch.linspace(0, 1, 400)).at(**place)
+    logits = ah.sweep(ngpt, tokens, [alike, by_line], {"logits": lambda trace: trace.logits(-1)}).logits
+    for number, edit in enumerate([alike, by_line]):
+        with edit.applied(ngpt):
+            close(logits[number], ngpt(tokens)[:, -1])

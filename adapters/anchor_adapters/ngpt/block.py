@@ -53,6 +53,9 @@ class Context(Protocol):
     def through(self, block: "Block", h: States) -> States:
         return block.sublayers(h, self)
 
+    def through_heads(self, attention: "Attention", h: States) -> Heads:
+        return attention.heads_output(h, self)
+
     def spare(self, x: Tensor) -> Tensor | None:
         """The `out` of the last operation that needs `x`: `x` itself, if nothing else holds on to it."""
         return None
@@ -101,14 +104,17 @@ class Attention(nn.Module):
         self.hook_attn_scores, self.hook_pattern, self.hook_z = HookPoint(), HookPoint(), HookPoint()
 
     def forward(self, h: States, context: Context) -> States:
+        z = context.tap(self.hook_z, context.through_heads(self, h))
+        return context.linear(self.out, z.flatten(0, 1))
+
+    def heads_output(self, h: States, context: Context) -> Heads:
         q, k, v = context.linear(self.qkv, context.distinct(h)).unflatten(0, (3, *self.heads)).unbind(0)
         q, k, v = context.tap(self.hook_q, q), context.tap(self.hook_k, k), context.tap(self.hook_v, v)
         q = _rotated_unit(context.continuing(q), context.continuing(context.rotation), context)
         k = _rotated_unit(k, context.rotation, context)
         q, k = context.tap(self.hook_rot_q, q), context.tap(self.hook_rot_k, k)
         q = torch.mul(q, self.s_qk * self.gain, out=context.spare(q))
-        z = context.tap(self.hook_z, context.attend(self, q, k, v))
-        return context.linear(self.out, z.flatten(0, 1))
+        return context.attend(self, q, k, v)
 
     def _per_head(self, part: int) -> Float[Tensor, "head d_model d_head"]:
         return self.qkv.unflatten(0, (3, *self.heads))[part].mT
