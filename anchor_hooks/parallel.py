@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import joblib
 import psutil
-from joblib.parallel import LokyBackend, MultiprocessingBackend, get_active_backend
+from joblib.parallel import LokyBackend, MultiprocessingBackend, ThreadingBackend, get_active_backend
 from tqdm.auto import tqdm
 
 from anchor_adapters.errors import AnchorHooksError, whole_number
@@ -39,6 +39,11 @@ def run_jobs(
     )
     results = parallel(joblib.delayed(function)(*each) for each in arguments)
     return iter(tqdm(results, total=len(arguments), desc=what, unit="run", disable=not progress))
+
+
+def is_local() -> bool:
+    """Whether the active backend runs its jobs on this machine."""
+    return isinstance(get_active_backend()[0], LokyBackend | MultiprocessingBackend | ThreadingBackend)
 
 
 def backend_named(backend: str | None) -> contextlib.AbstractContextManager[object]:

@@ -13,13 +13,14 @@ from anchor_adapters.ngpt.formats import Checkpoint
 from anchor_adapters.ngpt.model import NGPT
 from anchor_hooks.colors.training.recipe import Recipe
 from anchor_hooks.colors.training.task import color_training
-from anchor_hooks.parallel import backend_named, job_count, run_jobs
+from anchor_hooks.parallel import backend_named, is_local, job_count, run_jobs
 from anchor_hooks.training.fingerprint import identity
 from anchor_hooks.training.loop import Device, Run, is_gpu, train_runs
 from anchor_hooks.training.run_files import RunFiles
 from anchor_hooks.training.specification import Training
 
 MAX_SEED = 2**63 - 1
+_GPU_BYTES_A_JOB = 6 << 30  # a full stack, and CUDA itself
 
 
 def train(
@@ -62,7 +63,8 @@ def train_many(
     Args:
         runs: `(recipe, seed)` pairs.
         out: A folder to save the runs in, and to resume them from. On a cluster, the workers must share it.
-        jobs: How many processes. By default, one for each core, or on a GPU just one.
+        jobs: How many processes. By default, one for each core. On a GPU, one for each color recipe as far as its
+            memory allows, and for other tasks just one.
         backend: A joblib backend, such as "loky" or "dask". By default, the active one.
         device: By default a GPU, if there is one.
         compile: Whether to use `torch.compile`. By default, only for runs long enough to gain from it.
@@ -87,7 +89,9 @@ def train_many(
         else:
             together.append([number])
     with backend_named(backend):
-        workers = job_count(jobs, len(together), all_cores=not is_gpu(device))
+        workers = job_count(jobs, len(together))
+        if jobs is None and is_gpu(device) and is_local():
+            workers = min(workers, _jobs_that_fit([recipe for recipe, _ in runs], device))
         arguments = [([checked[n] for n in job], device, compile, progress and workers == 1) for job in together]
         results = run_jobs(_train_job, arguments, workers, "Training", progress and workers > 1)
         checkpoints = dict(zip(chain(*together), chain.from_iterable(results), strict=True))
@@ -118,6 +122,14 @@ def _checked_run(recipe: Training | Recipe | str, seed: int, out: PathLike | Non
     seed = whole_number("seed", seed, 0, MAX_SEED)
     described = identity(training, seed)
     return Run(training, seed, described, None if out is None else RunFiles(out, described))
+
+
+def _jobs_that_fit(recipes: list[Training | Recipe | str], device: Device) -> int:
+    """How many processes a GPU has room for. Only for the color task is it known what each takes."""
+    if any(isinstance(recipe, Training) for recipe in recipes) or not torch.cuda.is_available():
+        return 1
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return max(free_bytes // _GPU_BYTES_A_JOB, 1)
 
 
 def _train_job(runs: list[Run], device: Device, compile: bool | None, progress: bool) -> list[Checkpoint]:
