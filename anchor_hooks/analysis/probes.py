@@ -140,7 +140,7 @@ class _Solver:
         packed = np.ascontiguousarray(np.packbits(fits.numpy(), axis=0).T)
         _, first, group = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True)
         self.order, self.sizes = torch.from_numpy(group).argsort(stable=True), np.bincount(group).tolist()
-        self.membership = fits[:, first].double()
+        self.membership = fits[:, torch.from_numpy(first)].double()
 
     def predict(self, table: Float[Tensor, "line width"], width: int, penalty: float) -> Float[Tensor, "line column"]:
         """`table` is the states, a column of ones and all the targets, side by side."""

@@ -89,7 +89,7 @@ def site_grid(red: ah.Subspace, slices: range) -> ah.Grid:
 
 def _op1_fits(stream: list[torch.Tensor], lines: ah.colors.Lines) -> dict[str, list[ah.Subspace]]:
     """Each kind of fit at every slice, on the state of each color as op1."""
-    one_per_color = np.unique(lines.op1, return_index=True)[1]
+    one_per_color = np.unique(lines.op1, return_index=True)[1].tolist()
     by_slice = [_fits(states[one_per_color, 0], ah.colors.REDNESS) for states in stream]
     return {fit: [each[fit] for each in by_slice] for fit in FITS}
 

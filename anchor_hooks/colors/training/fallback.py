@@ -53,8 +53,9 @@ class FallbackLoss:
         return FallbackLoss(axis, lines.tokens, chance / chance.sum(), answers)
 
     def __call__(self, step: Step) -> Tensor:
-        labelled = step.rng.choice(len(self.tokens), LABELLED_LINES, p=self.chance)
-        tokens = self.tokens[np.concatenate([labelled, step.rng.integers(len(self.tokens), size=OTHER_LINES)])]
+        labelled = torch.from_numpy(step.rng.choice(len(self.tokens), LABELLED_LINES, p=self.chance))
+        at_random = torch.from_numpy(step.rng.integers(len(self.tokens), size=OTHER_LINES))
+        tokens = self.tokens[torch.cat([labelled, at_random])]
         edited = step.run(tokens, Project(self.axis))
         logits, others = edited.logits(), slice(LABELLED_LINES, None)
         right = tokens[:, 4].to(logits.device)

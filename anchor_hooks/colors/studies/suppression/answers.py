@@ -23,7 +23,7 @@ def undesigned_response(results: Results) -> Section:
         f"share of lines on which {seeds // 2 + 1} or more of {seeds} seeds agree": results.seed_agreement,
     }
     rows: list[Row] = [{"measure": name, "value": value} for name, value in measures.items()]
-    commonest = str(shares.mean("seed").idxmax().item()).replace("_", " ")
+    commonest = str(shares.mean("seed").idxmax("kind").item()).replace("_", " ")
     panel = Panel(
         "What red lines decode to",
         f"A stacked bar for each seed. The commonest kind of answer is: {commonest}.",

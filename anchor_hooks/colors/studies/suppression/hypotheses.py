@@ -113,7 +113,7 @@ def _selectivity(results: Results, arms: list[tuple[Results, str]]) -> Section:
     ]
     deficits = results.deficit("primary")
     items: list[Item] = [
-        f"The non-red deficit, clean accuracy minus intervened, is largest in seed {int(deficits.idxmax())} "
+        f"The non-red deficit, clean accuracy minus intervened, is largest in seed {int(deficits.idxmax('seed'))} "
         f"({number(float(deficits.max()))}). The median over seeds is {number(float(deficits.median()))}.",
         Table("arms", f"Every arm. Here {_ARM_NOTES}", [each.outcome_row(arm) for each, arm in arms]),
         Figure(
