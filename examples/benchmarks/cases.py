@@ -60,6 +60,17 @@ class Case:
     def forward_with_fwd_hooks(self):
         return lambda: self.model.run_with_hooks(self.tokens, fwd_hooks=self.edit.fwd_hooks(self.model))
 
+    def forward_with_clamp_and_condition(self):
+        edit = ah.Clamp(self.red, 0.1).when(self.red, above=0.3)
+        return edit.applied(self.model)(partial(self.model, self.tokens))
+
+    def forward_with_edits_inside_blocks(self):
+        return self.edit.at(point="mlp_out").applied(self.model)(partial(self.model, self.tokens))
+
+    def forward_with_hooks_on_heads(self):
+        hooks = [(lambda name: name.endswith("hook_z"), lambda z, hook: z)]
+        return partial(self.model.run_with_hooks, self.tokens, fwd_hooks=hooks)
+
     def forward_with_patch(self):
         return ah.Patch(self._caches()[0]).at(2).applied(self.model)(partial(self.model, self.tokens))
 
@@ -96,6 +107,13 @@ class Case:
 
     def fit_leace(self):
         return lambda: ah.fit(self.model, self.tokens, token_labels=self.tokens.float()).leace()
+
+    def fit_pca_and_inlp(self):
+        def call():
+            fit = ah.fit(self.model, self.tokens, token_labels=self.tokens.float())
+            return fit.pca(4), fit.inlp()
+
+        return call
 
     def fit_contrast(self):
         return lambda: ah.fit_contrast(self.model, self.tokens[:, :3], self.tokens[:, :4]).diff_in_means()

@@ -1,6 +1,6 @@
 """Time every public feature, through Python and the command line.
 
-    python examples/benchmarks/features.py [--baseline plain_baseline.py] [--only WORD]
+    python examples/benchmarks/features.py [--only WORD]
 
 Each case runs in a process of its own, so its first call is cold and its peak memory is its own. Prints Markdown.
 """
@@ -131,36 +131,34 @@ def save_large_model():
     Case("2 × wide and deep").model.save(f"{SCRATCH.name}/twice-as-wide-and-deep.eqx")
 
 
-def goals(baseline):
+def goals():
     """In turns with the baseline, so that a machine whose speed drifts slows both alike."""
 
     def steady(feature):
         return isolated(time_feature, feature, "probe set")[0][1]
 
     jobs = {
-        "ten passes with writes": ("score_ten_passes", lambda: steady("sweep_of_ten_with_writes")),
-        "ten passes, responses only": ("score_ten_passes", lambda: steady("sweep_of_ten_responses")),
+        "ten passes with writes": ("ten_passes", lambda: steady("sweep_of_ten_with_writes")),
+        "ten passes, responses only": ("ten_passes", lambda: steady("sweep_of_ten_responses")),
         "probe map with forward": ("probe_map", lambda: steady("probe_map_with_forward")),
         "training step, one run": ("train_step", lambda: time_runs(1)[0]),
         "training step, a run on each core": ("train_step", lambda: time_runs(os.cpu_count())[0]),
-        "study": ("score_ten_passes", lambda: time_command("study --out out")[0]),
     }
     pairs = {job: [] for job in jobs}
     for _ in range(ROUNDS):
-        theirs = json.loads(subprocess.check_output([sys.executable, baseline]))
+        theirs = json.loads(subprocess.check_output([sys.executable, Path(__file__).with_name("baseline.py")]))
         for job, (counterpart, ours) in jobs.items():
             pairs[job].append((ours(), theirs[counterpart]))
     table(f"job: medians of {ROUNDS} rounds", "seconds", "baseline", "ratio", "its range")
     for job, timed in pairs.items():
         ours, theirs = np.array(timed).T
-        ratios, words = (ours / theirs, " times as long") if job == "study" else (theirs / ours, "×")
-        medians = f"{np.median(ours):.3g}", f"{np.median(theirs):.3g}", f"{np.median(ratios):.1f}{words}"
+        ratios = theirs / ours
+        medians = f"{np.median(ours):.3g}", f"{np.median(theirs):.3g}", f"{np.median(ratios):.1f}×"
         row(job, *medians, f"{ratios.min():.1f}–{ratios.max():.1f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--baseline", help="a script that prints train_step, score_ten_passes and probe_map as JSON")
     parser.add_argument("--only", default="", help="goals, training, commands, or a word in some features' names")
     options = parser.parse_args()
     os.environ["MPLBACKEND"] = "agg"
@@ -173,8 +171,8 @@ def main():
         training()
     if options.only in ("", "commands"):
         commands()
-    if options.baseline and options.only in ("", "goals"):
-        goals(options.baseline)
+    if options.only in ("", "goals"):
+        goals()
 
 
 if __name__ == "__main__":
