@@ -15,6 +15,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from anchor_adapters import cpu
 from anchor_adapters.base import Adapter
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.frame import Mask
@@ -158,7 +159,8 @@ def kl(position: Selection | None = None) -> Metric:
         by_token = torch.zeros(trace.real.shape, device=trace.real.device)
         parts = (each.log_probs_in_parts(trace.real.to(each.real.device)) for each in (trace.clean, trace))
         for (_, clean), (chosen, edited) in zip(*parts, strict=True):
-            by_token[chosen] = kl_divergence(clean, edited).to(by_token)
+            divergences = [kl_divergence(clean[some], edited[some]) for some in cpu.cache_sized(clean)]
+            by_token[chosen] = torch.cat(divergences).to(by_token)
             del clean, edited  # before the next ones are made
         return _line_means(by_token, trace.real)
 

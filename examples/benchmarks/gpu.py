@@ -18,6 +18,7 @@ from baseline import median_seconds
 from cases import Case
 
 import anchor_hooks as ah
+from anchor_hooks.colors.training.task import color_training
 
 SEEDS = {"either-t100": 9, "lam0": 3, "lam0.1": 3, "end90-hold30": 3}
 RUNS = [(condition, seed) for condition, count in SEEDS.items() for seed in range(count)]
@@ -44,7 +45,7 @@ row("ten passes with writes", median_seconds(5, case.sweep_of_ten_with_writes())
 row("ten passes, responses only", median_seconds(5, case.sweep_of_ten_responses()), baseline["ten_passes"])
 row("probe map with forward", median_seconds(5, case.probe_map_with_forward()), baseline["probe_map"])
 
-steps = len(RUNS) * 33 * ah.Recipe().epochs
+steps = len(RUNS) * color_training(ah.Recipe()).steps
 with tempfile.TemporaryDirectory() as kernels:
     row("all 18 runs, compiling their kernels", seconds_to_train_all(kernels), steps * baseline["train_step"])
     row("all 18 runs, again", seconds_to_train_all(kernels), steps * baseline["train_step"])

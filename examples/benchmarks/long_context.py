@@ -17,7 +17,7 @@ import transformers
 import anchor_hooks as ah
 
 DEVICE = torch.device(sys.argv[1] if sys.argv[1:] else "cpu")
-WIDTH, DEPTH, LINES = (512, 4, 2) if DEVICE.type == "cpu" else (2048, 16, 8)
+WIDTH, DEPTH, LINES = (512, 4, 1) if DEVICE.type == "cpu" else (2048, 16, 8)
 VOCABULARY, LENGTH, ROUNDS = 128_256, 1024, 3
 
 torch.set_grad_enabled(False)
