@@ -3,7 +3,7 @@ OUT ?= out
 BIN := .venv/bin
 TL3 := .venv/transformer-lens-3
 
-.PHONY: study test test-tl3 lint
+.PHONY: study test test-tl3 lint docs
 
 study: .venv/installed
 	$(BIN)/anchor-hooks study --out "$(OUT)"
@@ -20,6 +20,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
 
 .venv/installed: pyproject.toml .ci/requirements.txt
 	$(PYTHON) -m venv .venv

@@ -23,7 +23,8 @@ female = ["woman", "girl", "mother", "daughter", "sister", "wife", "queen", "lad
 phrases = [[template.format(noun) for template in templates for noun in nouns] for nouns in (male, female)]
 
 # By default the model writes its own ordinary text, which takes a while.
-text = (Path(__file__).parents[1] / "docs/tour.md").read_text(encoding="utf-8").splitlines() if options.quick else None
+some_page = Path(__file__).parents[1] / "docs/guides/measure.md"
+text = some_page.read_text(encoding="utf-8").splitlines() if options.quick else None
 anchored = ah.anchor(ah.adapt(original, tokenizer), *phrases, text=text)
 print(anchored)
 

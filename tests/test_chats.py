@@ -264,7 +264,8 @@ def test_a_given_chats_response_is_the_same_under_a_kv_cache_and_with_an_answer(
     with edit.applied(model):
         assert torch.equal(model(LONGER, use_cache=True).logits, model(LONGER).logits)
     for chat in (LONGER, LONGER[:3]):
-        assert ah.response(ah.cache_stream(model, chat, edit), "a few words") > 0
+        cache = ah.cache_stream(model, chat, edit)
+        assert 0 < ah.response(cache, "a few words") < ah.response(cache, "a few") < ah.response(cache, "a")
     with refused("no reply"), STEER.at(positions="assistant").applied(model):
         model(TEXTS, use_cache=True)
 

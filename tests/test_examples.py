@@ -10,7 +10,8 @@ import nbformat
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in path.read_text()]
+PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if "```python" in path.read_text()]
+LONG = [pytest.mark.download, pytest.mark.thorough]
 pytestmark = pytest.mark.slow
 
 
@@ -28,25 +29,25 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
         ("probe_maps.py", "ans"),
         pytest.param("two_concepts.py --epochs 2", "without green", marks=pytest.mark.thorough),
         ("inferred_operation.py --epochs 1 --lines 200", "fallback-s0"),
-        pytest.param("steer_chat.py --quick", "tuned: What is winter", marks=pytest.mark.download),
-        pytest.param("trace_fact.py --quick", "heads that restore", marks=pytest.mark.download),
-        pytest.param("audit_erasure.py --quick", "Audit(", marks=pytest.mark.download),
-        pytest.param(
-            "erase_gender.py --quick", "difference in means", marks=[pytest.mark.download, pytest.mark.thorough]
-        ),
-        pytest.param("anchor_gender.py --quick", "The niece said that", marks=pytest.mark.download),
+        # A guide makes the same calls as each of these.
+        pytest.param("steer_chat.py --quick", "tuned: What is winter", marks=LONG),
+        pytest.param("trace_fact.py --quick", "heads that restore", marks=LONG),
+        pytest.param("audit_erasure.py --quick", "Audit(", marks=LONG),
+        pytest.param("erase_gender.py --quick", "difference in means", marks=LONG),
+        pytest.param("anchor_gender.py --quick", "The niece said that", marks=LONG),
     ],
 )
 def test_an_example_runs(command, printed, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", command.split())
     monkeypatch.syspath_prepend(ROOT / "examples")
     runpy.run_path(str(ROOT / "examples" / sys.argv[0]), run_name="__main__")
-    assert printed in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert printed in output
+    assert not re.search(r"\bnan\b", output)
 
 
 def marks_of(page):
-    is_long = page.name == "anchoring.md"  # anchor_gender.py makes the same calls
-    return [pytest.mark.download] * ("distilbert/" in page.read_text()) + [pytest.mark.thorough] * is_long
+    return [pytest.mark.download] * ("from_pretrained" in page.read_text())
 
 
 @pytest.mark.parametrize("page", [pytest.param(page, id=page.name, marks=marks_of(page)) for page in PAGES])

@@ -65,8 +65,9 @@ def test_a_version_1_training_state_resumes():
 def test_a_version_1_study_opens_with_its_tables():
     saved = json.loads((DATA / "study-v1/results.json").read_text())
     study = ah.Study.open(DATA / "study-v1")
+    assert saved["tables"]["before_op2"]
     assert study.tables["before_op2"] == saved["tables"]["before_op2"]
-    assert study.verdicts["probes"]["H1"]["verdict"] == saved["verdicts"]["probes"]["H1"]["verdict"]
+    assert saved["verdicts"]["probes"]["H1"].items() <= study.verdicts["probes"]["H1"].items()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -111,7 +112,7 @@ def test_a_failed_save_leaves_the_earlier_file_whole(ngpt, tmp_path, monkeypatch
     (ah.Project(direction(1)) if name.startswith("edit") else tiny_ngpt(1)).save(tmp_path / name)
     earlier = (tmp_path / name).read_bytes()
     monkeypatch.setattr(os, "fsync", fail)
-    with pytest.raises((ah.AnchorHooksError, KeyboardInterrupt)):
+    with refused("No space left") if isinstance(failure, OSError) else pytest.raises(KeyboardInterrupt):
         (ah.Project(direction()) if name.startswith("edit") else ngpt).save(tmp_path / name)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
 

@@ -20,11 +20,20 @@ def test_a_site_map_shows_the_mean_over_ragged_lines(any_model):
     close(np.array(ah.plot.site_map(writes).images[0].get_array()), writes.mean("line"))
 
 
-def test_probe_traces_draw_a_bar_for_each_site_on_the_given_axes(model):
-    r2 = ah.probe_map(ah.cache_stream(model, random_tokens(20, 2)), np.arange(20.0), folds=2).r2
+def test_probe_traces_draw_a_bar_for_each_site_on_the_given_axes():
+    r2 = xr.DataArray([[-1, 0.25], [0.5, 1]], {"slice": [0, 1], "position": [0, 1]})
     ax = pyplot.subplots()[1]
     assert ah.plot.probe_traces(r2, ax) is ax
-    assert len(ax.patches) == r2.size
+    heights = np.array([bar.get_height() for bar in ax.patches])
+    close(heights / heights.max(), [0, 0.25, 0.5, 1])
+    assert [bar.get_y() for bar in ax.patches] == [0, 0, 1, 1]
+
+
+def test_a_site_map_of_heads_is_by_layer_and_head(ngpt):
+    edit = ah.Project(ah.Subspace.random(6)).at(point="z", layers=1, heads=1)
+    writes = ah.writes(ah.cache_stream(ngpt, random_tokens(3, 4), edit, point="z"), point="z")
+    shown = np.array(ah.plot.site_map(writes).images[0].get_array())
+    assert (shown > 0).tolist() == [[False, False], [False, True], [False, False]]
 
 
 def test_the_frontier_is_the_best_effect_at_each_cost_and_labels_stay_text():

@@ -25,6 +25,9 @@ def adapt(model: Model, tokenizer: "PreTrainedTokenizerBase | None" = None) -> A
         with edit.applied(model):
             replies = model.generate(chats, max_new_tokens=40)
 
+    A plain model's parts are found by TransformerLens's list of architectures. One that isn't listed has its stream, and
+    no points inside its blocks. An adapted model's `generate` takes text or chats, and returns the new texts.
+
     Args:
         model: A `transformers` causal language model, with or without PEFT; a TransformerLens model; or the nGPT.
         tokenizer: The tokenizer of a `transformers` model. The others have their own.

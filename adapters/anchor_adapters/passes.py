@@ -61,8 +61,11 @@ class Watcher:
 
         Hooks won't do: TransformerLens calls `forward` directly, and `generate` has none.
         """
-        stand_ins = {"forward": self.forward, "generate": self.generate, "generate_stream": self.generate_stream}
-        return [(self.model, name, each) for name, each in stand_ins.items() if hasattr(type(self.model), name)]
+        return self._stand_ins(self.model, self.forward)
+
+    def _stand_ins(self, module: nn.Module, forward: Method) -> list[tuple[nn.Module, str, Method]]:
+        by_name = {"forward": forward, "generate": self.generate, "generate_stream": self.generate_stream}
+        return [(module, name, each) for name, each in by_name.items() if hasattr(type(module), name)]
 
     def frame_of_call(self, arguments: Arguments) -> tuple[Frame, bool]:
         """The frame of a call of `forward`, and whether that call keeps a cache for later ones."""

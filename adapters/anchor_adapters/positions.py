@@ -29,6 +29,8 @@ class Selector(Storable, ABC):
         class EveryOther(ah.Selector):
             def select(self, frame):
                 return frame.position % 2 == 0
+
+    A selector of your own is refused under beam search.
     """
 
     @abstractmethod
@@ -59,6 +61,8 @@ Selection = Term | np.ndarray | Iterable[object]
 class Token(Selector):
     """Selects every occurrence of a token.
 
+    It may select nothing, except that `Token("said")` is refused where the input has only `" said"`.
+
     Args:
         token: Its id, or its text with any leading space.
     """
@@ -85,6 +89,30 @@ class Token(Selector):
 @dataclass(frozen=True, eq=False, init=False)
 class Positions(Selector):
     """The tokens that any of some selections picks, as a value that `~` can turn around: `~Positions("assistant")`.
+
+    A position is an index among a line's real tokens. Pads don't count, a BOS token does, and the count goes on under a
+    KV cache.
+
+    | `positions=` | selects |
+    | --- | --- |
+    | `2`, `range(2, 5)` | those positions; each must exist in every line, or be in reach of the running `generate` |
+    | `-1` | counting from the end of the *prompt*, also during generation |
+    | `slice(1, None)` | as Python would, in each line; short lines may have none |
+    | `"op1"`, `"+"`, `"op2"`, `"="`, `"ans"`, `"newline"` | that role in every line of the prompt, on the nGPT |
+    | `"prompt"` | the prompt's tokens |
+    | `"generated"` | the last prompt token, whose state picks the first new one, and all after it |
+    | `"assistant"` | the assistant's turns, in a given chat or while generating |
+    | `"response"` | `"assistant"` in a given chat that has its reply, and otherwise `"generated"` |
+    | `ah.Token(" the")` | every occurrence of a token |
+    | a boolean mask `[line, column]` | by column, pads included; either size may be 1. It follows its line into beams |
+    | a list of these | any of them |
+    | `~ah.Token(" the")`, `~ah.Positions(0, -1)`, `"~assistant"` | the other real tokens |
+
+    An assistant's turn runs from the last token of its header through its end-of-turn token, so a finished chat is
+    edited as it was while being generated. A fit or a loss on a reply is refused where a line has none.
+
+    An index or a role that doesn't exist is an error, and so is an array that repeats an index. A mask may select
+    nothing.
 
     Args:
         *selections: Whatever `positions=` takes. Pads are never selected and never counted.

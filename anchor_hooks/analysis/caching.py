@@ -34,6 +34,9 @@ def run_with_cache(
     A TransformerLens model keeps all that its own `run_with_cache` does. Any other keeps the embeddings, the stream and
     the points inside its blocks.
 
+    `decompose_resid` of an edited cache has one more component for each place where a hook changed the stream, labelled
+    `<slice>_edit` or `<layer>_mid_edit`. `get_full_resid_decomposition` refuses such a cache.
+
     Args:
         model: Any model.
         tokens: Text, chats, ids or a tokenizer's output. Lines of different lengths are padded on the right.
@@ -69,6 +72,12 @@ def cache_stream(
     batch_size: int | None = None,
 ) -> StreamCache:
     """A cache of the slices alone, which is all that most analyses read. It is made in batches, as a sweep is.
+
+    It is an `ActivationCache` under TransformerLens's names, which also knows its pads, its edits and the states that
+    arrived at each. It takes its logits from its model, and refuses to once the weights outside the blocks have changed.
+
+    The analyses also take a TransformerLens model's own cache, as a clean one. A language model's needs its embedding
+    to show its pads, or else `attention_mask=`, and its `unembed` points to give logits.
 
     Args:
         model: Any model.

@@ -91,6 +91,8 @@ def fit(
     Booleans, integers and strings are classes, and floats are quantities. An array may have one more axis, for several
     quantities. What is labelled -100, NaN or None is left out, and so are pads.
 
+    Above a width of 800, the second moments wait in temporary files: up to 134 MB a slice at width 4,096.
+
     Args:
         model: Any model.
         tokens: Text, chats, ids or a tokenizer's output.

@@ -39,6 +39,8 @@ def alignment(
 ) -> xr.DataArray:
     """The cosine to a subspace, by (slice, line, position). At a point, by layer and head in place of slice.
 
+    As in every result, positions count real tokens and are NaN past a line's end. On the nGPT they also have a `role`.
+
     Args:
         cache: Any cache.
         subspace: One subspace, or a dict of them as a fit gives. Above rank 1 the cosine is unsigned.
@@ -101,6 +103,10 @@ def response(
 ) -> xr.DataArray:
     """The probability of each line's answer.
 
+    Text gets a space before a new word: `"Paris"` after `"The capital of France is"` is `" Paris"`. For the end of a
+    word, give ids. An answer of several tokens takes one more pass under the same edits, to which its tokens count as
+    generated.
+
     Args:
         cache: Any cache.
         answers: Text or ids, for each line or for all. Text is tokenized as it continues the prompt, and scored whole.
@@ -132,7 +138,7 @@ def damage(
     *,
     attention_mask: Array | None = None,
 ) -> xr.DataArray:
-    """The clean response minus the edited one, for each line.
+    """The clean response minus the edited one, for each line. Swapped caches are refused.
 
     Args:
         cache: The edited cache.

@@ -40,6 +40,9 @@ def probe_map(
 ) -> xr.Dataset:
     """Decode each line's targets at every site, with a centered ridge probe in float64.
 
+    R² is over the pooled out-of-fold predictions. Text, booleans, or 0s and 1s are classes; for other integers as
+    classes, pass them as text. "strict" folds need 3 to 256 values.
+
     Args:
         cache: Any cache.
         targets: `[line]`, `[line, channel]` or `[line, target, channel]`, as an array, a DataArray, or a dict of arrays

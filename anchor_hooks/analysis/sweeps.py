@@ -39,6 +39,10 @@ def sweep(
 ) -> xr.Dataset:
     """Measure every edit on every model, in batches, with dropout off.
 
+    Each edit starts from the clean stream at its first slice, and only what is read is unembedded. `Apply`, `Patch` and
+    hooks that are already on the model turn some of that off. Working memory doesn't grow with the lines, though the
+    results do. An enclosing `applied` counts in a sweep, and an open recording doesn't see it.
+
     Args:
         models: A dict by label, a list, or a single model, which then has no dimension.
         tokens: Text, chats, ids or a tokenizer's output. For several inputs, a dict by name; an input's name then

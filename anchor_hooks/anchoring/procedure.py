@@ -56,6 +56,10 @@ def anchor(
         anchored = ah.anchor(model, ["The king", "My father", ...], ["The queen", "My mother", ...])
         without = ah.ablate(anchored.model, anchored.subspace)
 
+    It holds the model and one copy, whose head is untied, on the model's device. Before the long work it refuses
+    examples that differ in no common direction or whose held-out part shows no effect, and a model whose logits a trial
+    reflection of the stream would change.
+
     Args:
         model: A `transformers` or TransformerLens model with a norm before each sublayer. It is left as it is.
         positive: Phrases or chats on one side of the concept; or all the lines, if there are labels; or for several
@@ -66,7 +70,8 @@ def anchor(
         token_labels: Or such a label for each token, as for `ah.fit`.
         positions: The tokens that show the concept. By default those with token labels, or else each line from where it
             parts from all those on the other side: the noun of a phrase, or the reply in a chat.
-        text: Ordinary text or chats, like those that the model is for. By default it writes its own.
+        text: Ordinary text or chats, like those that the model is for. Up to 32,768 tokens are used. By default it
+            writes about 12,000 of its own, some as chats if it has a template.
         held_out: The (positive, negative) to check on, or a dict of those. They are labelled as whole lines. By
             default, a fifth of the examples.
         max_kl: What projecting out the concepts may cost in nats a token, on a sample of the ordinary text. More
@@ -76,7 +81,9 @@ def anchor(
         progress: Whether to show a progress bar.
 
     Raises:
-        AnchoringError: If on held-out data the new model is damaged, or its axes don't carry the concepts.
+        AnchoringError: If on held-out data the new model is damaged, or its axes don't carry the concepts. Damaged
+            is under 80% or over 120% of the effect, or a KL above 0.02. The axes fail if projection leaves over half of
+            the effect, or costs more than each of 0.1, four times LEACE (up to 0.4) and twice `max_kl`.
     """
     adapter = adapt(model)
     generator = torch.Generator().manual_seed(whole_number("seed", seed, 0, 2**32))

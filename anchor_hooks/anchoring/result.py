@@ -26,6 +26,12 @@ FILE_NAME = "anchoring.safetensors"
 class Anchored(Generic[AnyModel]):
     """A model with concepts on known axes. Print it to see how it did.
 
+    For the `effect`, positive and negative lines are followed by the same words, which the model wrote. The difference in
+    the logits on the fitted lines is the read-out with which the held-out ones are scored. It is a signed mean, so errors
+    in both directions cancel. The text for the `kl` may hold the concept too.
+
+    The axes mean nothing in the original model, which `subspace` therefore refuses.
+
     Args:
         model: The new model, of the kind that was given: an adapter for an adapter, and for a PEFT model a plain one.
         subspace: The axes, one row for each concept, each pointing to its positive side. It holds at every slice.

@@ -37,6 +37,10 @@ def margin(alignment: Float[np.ndarray, " color"], concept: Float[np.ndarray, " 
 def placement(model: NGPT, axis: int = 0) -> xr.Dataset:
     """Held-out accuracy, and the margin, mean alignment, grading r² and leak R² of redness on `axis`.
 
+    All but accuracy are on each color's op1 state, averaged over slices. The margin is the redness⁸-weighted mean
+    alignment minus the plain mean. Grading r² compares alignment with similarity to red. Leak R² is how well redness
+    reads without the axis; raw RGB scores 0.86.
+
     Args:
         model: A model of the color task.
         axis: The coordinate of the residual stream that redness was anchored on.

@@ -46,6 +46,8 @@ def record(
             model.generate(prompts, max_new_tokens=20)
         ah.alignment(recording.cache, subspace)
 
+    Beam search, and speculative or guided decoding, are refused. Record a pass over their result.
+
     Args:
         model: Any model.
         point: One or more points inside the blocks to record as well. Edited points always are.

@@ -32,7 +32,15 @@ EDIT_FORMAT = Format("edit", version=2)
 
 
 class Edit(ABC):
-    """An immutable change to a model's states. `a >> b` is `a` and then `b`."""
+    """An immutable change to a model's states. `a >> b` is `a` and then `b`.
+
+    An edit acts on the whole residual stream until `at` says otherwise. On the nGPT it ends by making each state unit
+    again; elsewhere, pass `keep_norm=True` to keep a state's length. A state that lies wholly in a removed subspace
+    becomes zero, and its write is π/2.
+
+    Edits are differentiable, and keep their precision under autocast. A direction or a setting may be a tensor that
+    requires a gradient. When you learn a direction, build its subspace anew at each step.
+    """
 
     @property
     @abstractmethod
@@ -51,11 +59,27 @@ class Edit(ABC):
     ) -> "Edit":
         """The same edit somewhere else. What is left out stays as it was, and a chain moves all its parts.
 
+            ah.Project(sub).at(slices=[2, 3], positions="assistant")
+            ah.Project(sub).at(point="mlp_out", layers=range(4, 8))
+
+        | `point=` | the states | width |
+        | --- | --- | --- |
+        | `"z"` | each attention head's output | `d_head` |
+        | `"attn_out"`, `"mlp_out"` | what the attention and the MLP add to the stream | `d_model` |
+        | `"resid_mid"` | the stream between the two, for the MLP and all that follows | `d_model` |
+        | `"post"` | the MLP's neurons | `d_mlp` |
+
+        The first use of a point runs one small trial pass, which checks that each block adds up as the names say. A
+        point is refused where it doesn't: `resid_mid` with parallel sublayers or norms after the sum, `post` in a
+        mixture of experts, and `attn_out` or `mlp_out` where a block scales them (Granite) or adds the stream inside
+        them (Bloom).
+
         Args:
-            slices: Depths of the residual stream.
-            positions: Tokens.
-            point: A place inside the blocks, such as `"mlp_out"`.
-            layers: With a point, the blocks.
+            slices: Depths of the residual stream, as an integer, a list or a `slice`. Slice 0 is the embedding, and
+                slice k follows layer k - 1.
+            positions: Tokens. [`Positions`][anchor_hooks.Positions] lists the ways to pick them.
+            point: A place inside the blocks. A fit's dict of subspaces brings its own.
+            layers: With a point, the blocks. They count from 0.
             heads: At `"z"`, the attention heads.
         """
 
@@ -94,6 +118,21 @@ class Edit(ABC):
             with edit.applied(model):
                 model.generate(prompts, max_new_tokens=20)
 
+        It survives `reset_hooks`, and cleans up after any exception. Edits at one site, an enclosing `applied`'s
+        included, make one write. A copy of the model that is made inside it is clean.
+
+        In a KV-cache loop of your own, a one-token pass counts as generated and a longer one as more prompt. Where it
+        isn't known how far generation will go, a position that was never reached raises when the block ends.
+
+        | refused | instead |
+        | --- | --- |
+        | positions under a static KV cache, a 4-D mask or `guidance_scale` | edit every position |
+        | positions under a recurrent state from outside any edit | the same |
+        | positions from the prompt's end, when your loop feeds it in parts | fill the KV cache before `applied` |
+        | `start_at_layer` past an edited slice | compute the earlier states inside `applied` too |
+        | a `generate_stream`, or a generating thread, that outlives the block | consume it inside |
+        | training with gradient checkpointing | turn it off |
+
         Args:
             model: Any model. Code from `torch.compile` runs uncompiled inside the block.
         """
@@ -103,6 +142,8 @@ class Edit(ABC):
         self, model: Model, attention_mask: Array | None = None, tokens: Lines | None = None
     ) -> list[NamedHook]:
         """Hooks for TransformerLens's `run_with_hooks` and `hooks`, for one forward pass.
+
+        They read pads and tokens from the pass's ids, and raise if an edit by position meets a decoding step.
 
         Args:
             model: Any model.
@@ -119,7 +160,9 @@ class Edit(ABC):
         """Write the whole edit to one safetensors file, for `ah.load_edit`.
 
         A name that ends in .gguf gives a control vector for llama.cpp instead. That holds only `Steer`s of the stream,
-        at every position, from slice 2 on.
+        at every position, from slice 2 on. Its `direction.n` is slice n + 1, at a scale of 1.
+
+        A `Patch` saves the states that it uses, and an `Apply` is refused.
 
         Args:
             path: A local file. It may replace an earlier file of its kind, and nothing else.

@@ -76,7 +76,11 @@ class Anchor(StreamLoss):
     """Pulls labelled states onto a subspace: the mean of `1 - alignment`, and 0 if nothing is labelled.
 
     With a `temperature` τ the mean within each labelled group becomes a soft minimum, so that one aligned token
-    satisfies the group.
+    satisfies the group: `−τ · log mean exp(−(1 − α) / τ)`. It reads a recorded pass, so it fits any training loop:
+
+        with ah.record(model) as stream:
+            loss = model(tokens, return_type="loss")
+        loss = loss + 0.1 * ah.Anchor(red)(stream, is_red) + 0.05 * ah.AntiSubspace(red)(stream)
 
     Args:
         subspace: One subspace, or a dict of them. `.at` places the loss as it does an edit.

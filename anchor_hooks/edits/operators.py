@@ -173,7 +173,8 @@ class Apply(Operator):
 
     Args:
         fn: From a copy of the states at one point, `[line, column, width]`, to new ones. At `"z"` it gets one head at
-            a time. In a sweep it gets all the lines at once, unless you give a `batch_size`.
+            a time. In a sweep it gets all the lines at once, unless you give a `batch_size`; past 16 batches' worth
+            it asks for one.
     """
 
     fn: Callable[[Tensor], Tensor]

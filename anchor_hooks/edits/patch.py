@@ -109,6 +109,8 @@ class Patch(Operator):
     shaped like the input, and takes the same positions from the cache, as does a `Token` or a selector of your own
     between lines of one length.
 
+    A selected token without a counterpart is an error.
+
     Args:
         cache: The cache, of as many lines as the input or of one for all. Its states are copied.
         subspace: If given, only each state's part in it is taken.

@@ -71,9 +71,6 @@ class Placed:
     ) -> Self:
         """The same thing somewhere else. What is left out stays as it was: at first, the whole stream.
 
-            ah.Project(sub).at(slices=[2, 3], positions="assistant")
-            ah.Project(sub).at(point="mlp_out", layers=range(4, 8))
-
         Args:
             slices: Depths of the residual stream. Slice 0 is the embedding, and slice k follows layer k - 1.
             positions: Tokens, by index, slice, name, `ah.Token`, boolean mask or `ah.Selector`, or a list of those.

@@ -30,9 +30,19 @@ _REASONS = {
 class Audit:
     """What `ah.audit` gives. A notebook shows it as a page.
 
+    | `verdict` | when |
+    | --- | --- |
+    | `"still there"` | a linear probe beats chance after the edit |
+    | `"only hidden"` | only the MLP does |
+    | `"never readable"` | no probe beat chance even before it |
+    | `"memorized"` | a linear probe is worse than chance, as when the edit was fitted on these very lines |
+    | `"gone"` | the intervals rule out a quarter of the lead that probes had on chance |
+    | `"unresolved"` | they don't. To tell takes a few hundred independent lines |
+
+    The intervals are widened for what the folds share, and a verdict allows for the number of probes.
+
     Args:
-        verdict: "still there", "only hidden", "memorized", "never readable", "unresolved" or "gone". It speaks of these
-            probes, at these slices and this position.
+        verdict: It speaks of these probes, at these slices and this position, and not of what the model can still do.
         results: The balanced `accuracy` by arm, slice and probe, and the `kl` by arm. Each has a 95% interval, as
             `<name>_low` and `<name>_high`, from resampling the groups.
     """

@@ -56,6 +56,8 @@ def generate(
     Greedy text is what the model's own `generate` gives inside `edit.applied`, but for near ties. So a `transformers`
     model's end tokens and repetition penalty hold. Its own settings for sampling and beams are not used.
 
+    Text that repeats itself has a good fluency too, so read some.
+
     Args:
         model: Any model.
         prompts: Text, chats, ids or a tokenizer's output.

@@ -13,6 +13,8 @@ class Fitter(Moments):
     Booleans, integers and strings, one for each state, are classes. Floats are quantities, and so is each column of
     labels that have a last axis of their own.
 
+    What is labelled -100, NaN or None is left out. Fits are computed and kept in float64.
+
     Args:
         origin: The model that the states are from, which `ah.fit` states.
         point: The name of the point that they are from.
@@ -54,9 +56,11 @@ class Fitter(Moments):
     def leace(self, shrinkage: float | None = None, *, jitter: float | None = None) -> Subspace:
         """LEACE (arXiv 2306.03819). The fitted states lose all covariance with the labels, whatever the settings.
 
+        That guarantee is for the fitted states alone, so include ordinary text among them.
+
         Args:
             shrinkage: How far to mix the covariance toward a multiple of the identity. By default not at all, unless
-                there are too few states for a full-rank covariance.
+                there are too few states for a full-rank covariance: then by the oracle-approximating estimate.
             jitter: What to add to the covariance's diagonal. By default, a millionth of that diagonal's mean.
         """
         return self._subspace(self.fit_leace(shrinkage, jitter))

@@ -36,6 +36,13 @@ class Subspace(Storable):
 
     It is *orthogonal* when `dual` is `basis` and `mean` is zero. It follows the device and dtype of the states.
 
+    `-subspace` points the other way. States that don't vary beyond rounding give a fit of rank 0, whose edit changes
+    nothing.
+
+    A subspace from `ah.fit` remembers a sample of its model's embedding, its depth, and whether its stream was centered.
+    It refuses another model, and a change of centering that would alter its meaning. A fine-tune, another dtype, or the
+    same model plain or bridged passes. `portable` drops the check.
+
     Args:
         basis: Orthonormal rows: what an edit removes.
         dual: Rows that read how much of each there is.
@@ -163,6 +170,8 @@ class Subspace(Storable):
 
         `Project` takes out what the feature adds to the reconstruction, and `Clamp` sets its activation. Both keep the
         reconstruction's error. It can't stand for a TopK or gated SAE, or for one that normalizes its input.
+
+        SAELens's `blocks.k.hook_resid_pre` is slice k. Load the model as the SAE's was, centered or not.
 
         Args:
             encoder: The feature's column of the encoder.

@@ -29,6 +29,9 @@ STEPS_PER_EPOCH = 33
 class Training:
     """What `ah.train` trains. The loss is the task's next-token cross-entropy, plus the `terms`.
 
+    An untied readout starts as a copy of the embedding. A saved run knows its task and terms by what they give in its
+    first steps, so code that differs only later needs a new name.
+
     Args:
         name: Runs are saved as `<name>-s<seed>.safetensors`.
         task: A function from a NumPy random generator to an `ah.Batch`. Batches of one shape run compiled.

@@ -99,16 +99,14 @@ def probe_map(model, tokens, levels):
     """Ridge probes for each color's channels at every site. A level is predicted from the lines that lack it."""
     by_batch = [torch.stack(model(batch)[2]) for batch in tokens.split(BATCH)]
     sites = torch.cat(by_batch, 1).transpose(1, 2).flatten(0, 1).double().cpu().numpy()
-    for channel in levels.transpose(2, 0, 1):
-        for level in range(6):
-            held_out = (channel == level).any(1)
-            targets = channel[~held_out] - channel[~held_out].mean(0)
-            for states in sites:
-                fitted = states[~held_out]
-                center = fitted.mean(0)
-                fitted -= center
-                probe = np.linalg.solve(fitted.T @ fitted + 0.01 * np.eye(D_MODEL), fitted.T @ targets)
-                (states[held_out] - center) @ probe
+    folds = [(channel / 5, (channel == level).any(1)) for channel in levels.transpose(2, 0, 1) for level in range(6)]
+    for states in sites:
+        for channel, held_out in folds:
+            fitted = states[~held_out]
+            center = fitted.mean(0)
+            fitted -= center
+            probe = np.linalg.solve(fitted.T @ fitted + 0.01 * np.eye(D_MODEL), fitted.T @ channel[~held_out])
+            (states[held_out] - center) @ probe
 
 
 def median_seconds(rounds, job, *arguments):

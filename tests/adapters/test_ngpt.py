@@ -211,3 +211,21 @@ def test_the_answer_is_read_at_the_equals_sign_of_a_vocabulary_without_a_plus():
 def test_an_architecture_is_not_a_checkpoint():
     with refused(r"NGPT.untrained\(architecture"):
         ah.NGPT(ah.Architecture())
+
+
+def test_the_views_that_transformer_lens_tools_read(ngpt):
+    states, tokens, _, mask = ngpt.input_to_embed(LINE)
+    close(ngpt(states, start_at_layer=0, tokens=tokens, attention_mask=mask), logits := ngpt(LINE))
+    final, answer = ngpt(LINE, stop_at_layer=ngpt.cfg.n_layers)[0, -1], ngpt.to_single_token("c960")
+    close(final @ ngpt.tokens_to_residual_directions("c960"), logits[0, -1, answer])
+    assert torch.equal(ngpt.tl_parameters()["blocks.1.attn.W_K"], ngpt.blocks[1].attn.W_K)
+    assert ngpt.all_head_labels()[-3:] == ["L1H1", "L2H0", "L2H1"]
+    assert ngpt.accumulated_bias(1).tolist() == [0] * ngpt.cfg.d_model
+    ngpt.set_use_attn_result(False)
+    with refused("nGPT"):
+        ngpt.set_use_attn_result(True)
+
+
+def test_the_prompts_of_lines_are_their_first_four_tokens(anchored):
+    lines = ah.colors.probe_lines()[::500]
+    assert torch.equal(anchored.to_tokens(lines.prompts), lines.tokens[:, :4])

@@ -4,6 +4,7 @@ import copy
 import io
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -230,20 +231,13 @@ def test_an_interrupt_at_any_line_of_a_sweep_leaves_the_model_as_it_was(name):
 
 @torch.no_grad()
 def test_threads_take_turns_with_a_model(each):
-    results = {}
-
     def run(length):
-        for _ in range(5):
-            results[length] = logits_of(each, TOKENS[:, :length])
+        return logits_of(each, TOKENS[:, :length])
 
-    with STEER.at(1, -1).applied(each):
-        threads = [threading.Thread(target=run, args=[length]) for length in (3, 6)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        for length in (3, 6):
-            close(results[length], logits_of(each, TOKENS[:, :length]))
+    with STEER.at(1, -1).applied(each), ThreadPoolExecutor(2) as pool:
+        lengths = [3, 6] * 5
+        for length, logits in zip(lengths, list(pool.map(run, lengths)), strict=True):
+            close(logits, run(length))
 
 
 def test_states_that_are_not_finite_show_as_nan_and_fail_the_contract(each):

@@ -64,7 +64,7 @@ def test_a_position_that_generation_never_reaches_is_refused(model):
 @pytest.mark.parametrize("positions", [0, -1, 2, "generated"])
 @pytest.mark.parametrize("cached", [True, False])
 def test_ragged_prompts_continue_as_they_do_alone(name, positions, cached):
-    model, tokens, mask = build(name), random_tokens(2, 6), torch.tensor([[0] * 4 + [1] * 2, [1] * 6])
+    model, tokens, mask = shared(name), random_tokens(2, 6), torch.tensor([[0] * 4 + [1] * 2, [1] * 6])
     with STEER.at(1, positions).applied(model):
         together = greedy(model, tokens, 5, attention_mask=mask, use_past_kv_cache=cached)
         assert torch.equal(together[:1, 4:], greedy(model, tokens[:1, 4:], 5))
@@ -193,7 +193,7 @@ def test_a_decomposition_of_an_edited_cache_includes_the_writes(model):
     assert labels[-2:] == ["0_edit", "2_edit"]
     close(parts.sum(0), cache["resid_post", LAYERS - 1][:, 1], 1e-4)
     close(cache.decompose_resid(1).sum(0), cache["resid_pre", 1], 1e-4)
-    with refused("leave out what the edit wrote|would mislead"):
+    with refused("would mislead" if isinstance(model, ah.NGPT) else "leave out what the edit wrote"):
         cache.get_full_resid_decomposition()
 
 
@@ -212,7 +212,7 @@ def test_every_edit_and_analysis_follows_the_states_dtype(name, dtype):
     logits, cache = ah.run_with_cache(model, TOKENS, edit)
     assert cache["resid_post", 0].dtype == dtype
     assert abs(ah.alignment(cache, subspace)).max() < torch.finfo(dtype).eps
-    close(ah.response(cache, 9, -1), logits[:, -1].float().softmax(-1)[:, 9], 1e-2)
+    close(np.log(ah.response(cache, 9, -1)), logits[:, -1].float().log_softmax(-1)[:, 9], 8 * torch.finfo(dtype).eps)
     swept = ah.sweep(model, TOKENS, edit, {"moved": ah.metrics.displacement()})
     close(swept.moved, ah.displacement(cache, clean), 5e-2)
     with ah.record(model) as recording, edit.applied(model):

@@ -89,6 +89,7 @@ def test_conditions_combine_with_positions_heads_and_each_other():
     edit = ah.Steer(gate, 1.0).at(point="z", layers=1, heads=[0, 2], positions=slice(2, None))
     cosine = ah.alignment(ah.cache_stream(model, TOKENS, point="z"), gate, point="z").values
     expected = moved(ah.cache_stream(model, TOKENS, edit), "z") & (cosine[1:2] > -0.2) & (cosine[1:2] < 0.3)
+    assert 0 < expected.sum() < moved(ah.cache_stream(model, TOKENS, edit), "z").sum()
     assert (
         moved(ah.cache_stream(model, TOKENS, edit.when(gate, above=-0.2).when(gate, below=0.3)), "z") == expected
     ).all()

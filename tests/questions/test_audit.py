@@ -55,6 +55,8 @@ def test_a_true_removal_passes_and_its_controls_do_not():
     assert (results.accuracy.sel(arm=["before", "random edit"]) > 0.95).all()
     assert (abs(results.accuracy.sel(arm=["after", "shuffled labels"]) - 0.5) < 0.08).all()
     assert ((results.accuracy_low <= results.accuracy) & (results.accuracy <= results.accuracy_high)).all()
+    widths = (results.accuracy_high - results.accuracy_low).sel(arm="after")
+    assert ((widths > 0.02) & (widths < 0.25)).all()
     assert results.kl.sel(arm="after") > results.kl.sel(arm="random edit") > 0
 
 

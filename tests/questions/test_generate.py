@@ -2,6 +2,7 @@ import copy
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 
 import anchor_hooks as ah
@@ -92,7 +93,8 @@ def test_samples_have_the_models_own_probabilities():
     options = {"temperature": 0.8, "top_p": 0.7, "samples": 2000, "max_new_tokens": 1, "fluency": False}
     counts = np.bincount(generate(model, PROMPTS[:1], **options).text.values[0].astype(int), minlength=VOCAB)
     assert counts[nucleus].sum() == 2000
-    close(counts[nucleus] / 2000, weights[nucleus] / weights[nucleus].sum(), atol=4 * (0.25 / 2000) ** 0.5)
+    expected = 2000 * (weights[nucleus] / weights[nucleus].sum()).double().numpy()
+    assert scipy.stats.chisquare(counts[nucleus], expected, sum_check=False).pvalue > 1e-3
 
 
 def test_a_grid_an_enclosing_edit_and_another_model():

@@ -58,7 +58,7 @@ def test_the_gradient_is_the_slope_toward_the_source(name, point):
         return ah.sweep(model, TARGET, edit.at(positions=slice(6) if point == "z" else 4, **place), {"m": metric}).m
 
     slope = (nudged(0.02) - nudged(-0.02)) / 0.04
-    close((estimate - estimate.unpatched)[1, 1 if point == "z" else 4], slope, atol=1e-3)
+    close((estimate - estimate.unpatched)[1, 1 if point == "z" else 4], slope, atol=min(1e-3, 0.05 * float(abs(slope).max())))
     assert abs(slope).max() > 2e-3 and all(weight.grad is None for weight in model.parameters())
 
 
@@ -95,7 +95,7 @@ def test_a_stack_computes_only_the_tokens_from_a_patch_on(monkeypatch):
 
     monkeypatch.setattr(torch.nn.Linear, "forward", counting)
     ah.sweep(model, TARGET, [ah.Steer(direction(n), 1.0).at(1, -1) for n in range(8)], {"m": METRIC})
-    assert sum(rows) <= 2 * TARGET.numel() + 8 * len(TARGET) + 1
+    assert 8 * len(TARGET) <= sum(rows) <= 2 * TARGET.numel() + 8 * len(TARGET) + 1
 
 
 @pytest.mark.parametrize(

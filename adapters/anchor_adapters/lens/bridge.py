@@ -124,9 +124,7 @@ class _BridgeWatcher(TransformersWatcher):
         self._bridge_call: Arguments | None = None
 
     def methods(self) -> list[tuple[nn.Module, str, Method]]:
-        bridge = self.adapter.model
-        stand_ins = {"forward": self._note_call, "generate": self.generate, "generate_stream": self.generate_stream}
-        on_bridge = [(bridge, name, each) for name, each in stand_ins.items() if hasattr(type(bridge), name)]
+        on_bridge = self._stand_ins(self.adapter.model, self._note_call)
         return [*super().methods(), *on_bridge, self.adapter.stream_cache_method()]
 
     def mask_of_call(self, arguments: Arguments) -> object:

@@ -21,6 +21,24 @@ class NGPT(WeightViews):
     real change to the stream. The sublayers' outputs before normalization are at `hook_attn_raw` and `hook_mlp_raw`.
     `provenance` says how the model was trained.
 
+        h = unit(embed[token])
+        each block:  h = unit(h + a·(unit(attention(h)) − h));  h = unit(h + a·(unit(mlp(h)) − h))
+        logits = s_z · h @ readout.T
+
+    - `decompose_resid`, `accumulated_resid` and `logit_attrs` are exact. Per-head and per-neuron decompositions refuse,
+      as those parts don't add up to the stream. `hook_rot_q` and `hook_rot_k` are unit.
+    - A hook on `hook_attn_out` or `hook_mlp_out` adds to the stream, and may leave the sphere until the next sublayer.
+      To stay on it, edit the raw output.
+    - `W_U` and `W_in` have their gains folded in, so they are copies. `W_E` and a block's `W_Q`, `W_K`, `W_V`, `W_O` and
+      `W_out` are live. Blocks take an internal layout, so run some with `start_at_layer` and `stop_at_layer`.
+    - A color is `c` and three hex digits from 0, 3, 6, 9, c and f. Case, spacing, line endings, `#f00` and `#ff0000`
+      are all understood.
+    - Padding that the model adds to a list is masked. In a bare tensor of ids, its own attention and loss treat the pad
+      token like any other, unless you pass `attention_mask` or `padding_side`. `generate`, edits, losses, fits and
+      analyses skip the pads at a line's end. Under a KV cache of your own, only a mask makes pads.
+    - Without gradients, a large input goes through each block in parts. That changes only the rounding, which in
+      bfloat16 can move a probability by 0.1.
+
     Args:
         checkpoint: What another nGPT's `checkpoint()` gives.
     """

@@ -89,6 +89,14 @@ def load(
 ) -> NGPT:
     """Load an anchored nGPT.
 
+        ah.load("either-t100", seed=3)
+        ah.load("runs", condition="mine", seed=3)
+        ah.load("hf://buckets/z0u/sca2-store", condition="either-t100", seed=0)
+
+    The bundled conditions are `either-t100` (seeds 0–8), `fallback` (0–4), and `lam0`, `lam0.1` and `end90-hold30`
+    (0–2). For a folder with one of those names, write `./lam0`. In a folder or a store, runs are named
+    `<condition>-s<seed>`. The layout of the authors' store is tested on a sample, and the live bucket is untested.
+
     Args:
         source: A bundled condition, an .eqx or .safetensors file, a folder or a store, as a path or an fsspec URL.
         seed: Which run, where `source` holds several. Of a bundled condition, seed 0 unless you say.

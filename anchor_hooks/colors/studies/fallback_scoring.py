@@ -17,7 +17,7 @@ def measure(model: ah.NGPT) -> xr.Dataset:
     """What the report shows of one run."""
     red = arms.red_axis(model)
     ablated, every = ah.ablate(model, red), arms.anchored_arms(red)
-    edits = {"clean": None} | {name: every[name] for name in ARMS}
+    edits = {"clean": None} | {name: every[name] for name in ARMS} | {"ablate": ablated}
     ends = LINES[LINES.red | LINES.nonred]
     prediction = ah.sweep(model, ends.tokens, edits, {"prediction": ah.metrics.prediction()}).prediction
     is_right = prediction == ends.answer_tokens.numpy()
@@ -34,7 +34,7 @@ def measure(model: ah.NGPT) -> xr.Dataset:
             "q99_write_nonred": ah.order_statistic(written),
             "write_bound": ah.write_bound(ah.cache_stream(model, nonred), ah.Project(red)),
             "redness_r2": _redness_r2({"clean": model, "ablated": ablated}),
-            "relearned": _relearned({"ablated": ablated, "scrambled": _scrambled(ah.ablate(model, red))}),
+            "relearned": _relearned({"ablated": ablated, "scrambled": _scrambled(ablated.clone())}),
         }
     )
 
