@@ -12,6 +12,7 @@ import click
 
 import anchor_hooks as ah
 from anchor_adapters.errors import AnchorHooksError
+lazy from anchor_hooks.colors.studies import scorecard
 
 
 class _Workers(TypedDict):
@@ -71,8 +72,6 @@ def score(source: str, seed: int | None, condition: str | None, as_json: bool, p
 
     FILE is an .eqx or .safetensors file, a folder, a store, or a bundled condition.
     """
-    from anchor_hooks.colors.studies import scorecard
-
     scores = ah.score(ah.load(source, seed, condition=condition).float(), posthoc=posthoc, probes=probes)
     click.echo(json.dumps(scorecard.as_json(scores), allow_nan=False) if as_json else scorecard.as_text(scores))
 

@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
 import joblib
 import psutil
@@ -14,8 +13,6 @@ from joblib.parallel import LokyBackend, MultiprocessingBackend, ThreadingBacken
 from tqdm.auto import tqdm
 
 from anchor_adapters.errors import AnchorHooksError, whole_number
-
-Result = TypeVar("Result")
 
 
 def job_count(jobs: int | None, tasks: int, all_cores: bool = True) -> int:
@@ -27,7 +24,7 @@ def job_count(jobs: int | None, tasks: int, all_cores: bool = True) -> int:
     return min(whole_number("jobs", jobs, 1), tasks)
 
 
-def run_jobs(
+def run_jobs[Result](
     function: Callable[..., Result], arguments: Sequence[tuple[object, ...]], jobs: int, what: str, progress: bool
 ) -> Iterator[Result]:
     """`function` on each tuple of arguments, in order, on the active joblib backend."""
@@ -54,7 +51,7 @@ def backend_named(backend: str | None) -> contextlib.AbstractContextManager[obje
         raise AnchorHooksError(f"Can't use the joblib backend {backend!r}: {error}") from error
 
 
-def _as_worker_of(caller: int, function: Callable[..., Result], *arguments: object) -> Result:
+def _as_worker_of[Result](caller: int, function: Callable[..., Result], *arguments: object) -> Result:
     if caller != os.getpid():
         _end_with(caller)
     return function(*arguments)

@@ -35,8 +35,8 @@ def train(
     """Train one run.
 
     On a CPU, a seed gives the same weights on the same machine and versions, on any number of cores. A different recipe
-    never overwrites a saved run, and a diverging loss raises. Without a C++ compiler, a run that would be compiled warns
-    and goes slower. Matrix products are bfloat16 where the hardware has them; attention scores stay float32.
+    never overwrites a saved run, and a diverging loss raises. Without a C++ compiler, a run that would be compiled
+    warns and goes slower. Matrix products are bfloat16 where the hardware has them; attention scores stay float32.
 
     Args:
         recipe: An `ah.Training`. For the color task, an `ah.Recipe` or the name of a published condition.

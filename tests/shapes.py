@@ -88,7 +88,8 @@ class _CheckingLoader(SourceFileLoader):
                 decorator = ast.parse("__import__('shapes').checked", mode="eval").body
                 for part in ast.walk(decorator):
                     ast.copy_location(part, node)
-                # A function is checked inside its other decorators, and a class once `dataclass` has made its `__init__`.
+                # A function is checked inside its other decorators, and a class once `dataclass` has made its
+                # `__init__`.
                 node.decorator_list.insert(0 if isinstance(node, ast.ClassDef) else len(node.decorator_list), decorator)
         return compile(tree, self.path, "exec")
 

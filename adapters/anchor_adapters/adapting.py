@@ -1,8 +1,7 @@
 """From any model to its adapter."""
 
-from typing import TYPE_CHECKING
-
 from torch import nn
+lazy from transformers import PreTrainedTokenizerBase
 
 from anchor_adapters.base import Adapter, Model
 from anchor_adapters.errors import AnchorHooksError
@@ -12,11 +11,8 @@ from anchor_adapters.lens.hooked import HookedTransformerAdapter
 from anchor_adapters.ngpt.adapter import NGPTAdapter
 from anchor_adapters.ngpt.network import Network
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
-
-def adapt(model: Model, tokenizer: "PreTrainedTokenizerBase | None" = None) -> Adapter:
+def adapt(model: Model, tokenizer: PreTrainedTokenizerBase | None = None) -> Adapter:
     """Pair a model with its tokenizer, so that every call takes text and chats. The model is not changed.
 
     Every call also takes the bare model. A `transformers` model then takes ids or a tokenizer's output.
@@ -25,8 +21,8 @@ def adapt(model: Model, tokenizer: "PreTrainedTokenizerBase | None" = None) -> A
         with edit.applied(model):
             replies = model.generate(chats, max_new_tokens=40)
 
-    A plain model's parts are found by TransformerLens's list of architectures. One that isn't listed has its stream, and
-    no points inside its blocks. An adapted model's `generate` takes text or chats, and returns the new texts.
+    A plain model's parts are found by TransformerLens's list of architectures. One that isn't listed has its stream,
+    and no points inside its blocks. An adapted model's `generate` takes text or chats, and returns the new texts.
 
     Args:
         model: A `transformers` causal language model, with or without PEFT; a TransformerLens model; or the nGPT.

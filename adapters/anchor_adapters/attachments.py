@@ -35,7 +35,7 @@ class _Slot:
     entries: Entries
     key: Hashable
     earlier: object
-    wanted: dict["Attachments", object] = field(default_factory=dict)
+    wanted: dict[Attachments, object] = field(default_factory=dict)
 
     def write(self) -> None:
         _set(self.entries, self.key, next(reversed(self.wanted.values()), self.earlier))

@@ -4,11 +4,12 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens.config import TransformerLensConfig
+lazy from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from anchor_adapters.attachments import others_hooks
 from anchor_adapters.decoding import Choose, Decoder, NewTokens, decoded
@@ -19,9 +20,6 @@ from anchor_adapters.packing import Packing
 from anchor_adapters.passes import Watcher
 from anchor_adapters.points import STREAM, Point, Tap
 from anchor_adapters.tokenization import Tokenization
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 Logits = Float[Tensor, "_line _column d_vocab"]
 """Of each token that the head is given. Where only a few are wanted, a hook narrows its input to those."""
@@ -189,14 +187,14 @@ class Adapter(ABC):
             weight.detach().copy_(rewrite(weight.detach().movedim(axis, -1)).movedim(-1, axis))
         return twin
 
-    def as_transformers(self) -> "PreTrainedModel":
+    def as_transformers(self) -> PreTrainedModel:
         """A plain `transformers` model with these weights, which saving may change."""
         raise AnchorHooksError(
             "Only a TransformerBridge or a transformers model can be exported. An nGPT saves with model.save; in place "
             "of a HookedTransformer, ablate the transformers model."
         )
 
-    def tokenizer_to_export(self) -> "PreTrainedTokenizerBase | None":
+    def tokenizer_to_export(self) -> PreTrainedTokenizerBase | None:
         """The tokenizer that belongs beside `as_transformers`."""
         return None
 

@@ -25,7 +25,7 @@ def arriving_name(point: Point) -> str:
 
 
 def _unless_misleading(name: str, omits_writes: bool = False) -> Method:
-    def method(self: "StreamCache", *args: Any, **kwargs: Any) -> object:
+    def method(self: StreamCache, *args: Any, **kwargs: Any) -> object:
         if self.origin.adapter.on_sphere:
             raise AnchorHooksError(
                 f"{name} would mislead on the nGPT: a sublayer's output is normalized before it is mixed in, so heads "
@@ -53,7 +53,7 @@ class StreamCache(ActivationCache):
         self.origin = replace(origin, arriving={}, leaving={}, make_clean=None)
 
     @staticmethod
-    def of(trace: Trace) -> "StreamCache":
+    def of(trace: Trace) -> StreamCache:
         """A view of all that `trace` holds."""
         entries: dict[str, Tensor] = {}
         for point, states in trace.leaving.items():
@@ -66,7 +66,7 @@ class StreamCache(ActivationCache):
         """The tokens and their mask."""
         return self.origin.frame
 
-    def apply_slice_to_batch_dim(self, batch_slice: Slice | SliceInput) -> "StreamCache":
+    def apply_slice_to_batch_dim(self, batch_slice: Slice | SliceInput) -> StreamCache:
         """As in TransformerLens."""
         part = super().apply_slice_to_batch_dim(batch_slice)
         lines = Slice.unwrap(batch_slice).apply(torch.arange(len(self.frame.real)), dim=0).reshape(-1)

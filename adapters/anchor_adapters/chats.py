@@ -5,14 +5,12 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from itertools import accumulate, takewhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jinja2
+lazy from transformers import PreTrainedTokenizerBase
 
 from anchor_adapters.errors import AnchorHooksError, brief, check_encodable
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 Chat = Sequence[Mapping[str, object]]
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
@@ -38,7 +36,7 @@ class _Markers(NamedTuple):
 class ChatTemplate:
     """A tokenizer's chat template."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self._squeezed_token = cache(lambda token: self._squeezed([token]))
 

@@ -4,10 +4,10 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError
+lazy from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from anchor_adapters.adapting import adapt
 from anchor_adapters.base import Adapter, Model
@@ -16,11 +16,8 @@ from anchor_adapters.io.files import PathLike, local_path, staging_path
 from anchor_adapters.running import run_whole
 from anchor_adapters.survey import agree, check_holds_only_weights, sample_frame
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-
-def export(model: Model, folder: PathLike, tokenizer: "PreTrainedTokenizerBase | None" = None) -> None:
+def export(model: Model, folder: PathLike, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
     """Write a language model to a folder that plain `transformers` loads, having checked that it gives the same logits.
 
     Args:
@@ -33,7 +30,7 @@ def export(model: Model, folder: PathLike, tokenizer: "PreTrainedTokenizerBase |
 
 @torch.no_grad()
 def write_folder(
-    adapter: Adapter, folder: PathLike, tokenizer: "PreTrainedTokenizerBase | None", other_files: Mapping[str, bytes]
+    adapter: Adapter, folder: PathLike, tokenizer: PreTrainedTokenizerBase | None, other_files: Mapping[str, bytes]
 ) -> None:
     """`export`, with some more files by name. The folder appears whole or not at all."""
     target = local_path(folder)
@@ -63,7 +60,7 @@ def write_folder(
         shutil.rmtree(staged, ignore_errors=True)
 
 
-def _save(model: "PreTrainedModel", folder: Path) -> None:
+def _save(model: PreTrainedModel, folder: Path) -> None:
     try:
         model.save_pretrained(folder)
     except ValueError as error:  # as for a generation config that sets a temperature and doesn't sample

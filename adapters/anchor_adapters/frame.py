@@ -57,12 +57,12 @@ class Frame:
     part_of: tuple[slice, int] | None = None
 
     @staticmethod
-    def unpadded(states: Shaped[Tensor, "line column ..."], tokenization: Tokenization) -> "Frame":
+    def unpadded(states: Shaped[Tensor, "line column ..."], tokenization: Tokenization) -> Frame:
         """The frame of states of which nothing is known, but that all are real."""
         return Frame(torch.ones(states.shape[:2], dtype=torch.bool, device=states.device), None, tokenization)
 
     @staticmethod
-    def of_bare_ids(tokens: Int[Tensor, "line column"], tokenization: Tokenization) -> "Frame":
+    def of_bare_ids(tokens: Int[Tensor, "line column"], tokenization: Tokenization) -> Frame:
         """The frame of ids that come without a mask, by the model's own convention for pads."""
         real = tokenization.real_tokens(tokens)
         if real is not None:
@@ -73,7 +73,7 @@ class Frame:
         return Frame(torch.ones_like(tokens, dtype=torch.bool), tokens, tokenization, blind_spot=doubt)
 
     @staticmethod
-    def of_shown_ids(tokens: Int[Tensor, "line column"], tokenization: Tokenization) -> "Frame":
+    def of_shown_ids(tokens: Int[Tensor, "line column"], tokenization: Tokenization) -> Frame:
         """The same for ids that were recovered from an activation, with -1 for any that is only known to be no pad."""
         frame = Frame.of_bare_ids(tokens, tokenization)
         return frame if (tokens >= 0).all() else replace(frame, tokens=None)
@@ -165,16 +165,16 @@ class Frame:
         rows = values.expand(self.total_lines, *values.shape[1:])[self.lines]
         return rows if self.copies == 1 else rows.repeat_interleave(self.copies, 0)
 
-    def to(self, device: torch.device) -> "Frame":
+    def to(self, device: torch.device) -> Frame:
         """The same frame on a `device`."""
         tokens, ends = (None if each is None else each.to(device) for each in (self.tokens, self.prompt_ends))
         return replace(self, real=self.real.to(device), tokens=tokens, prompt_ends=ends)
 
-    def batch(self, lines: slice) -> "Frame":
+    def batch(self, lines: slice) -> Frame:
         """The frame of some of these lines."""
         return replace(self.select(lines), part_of=(lines, len(self.real)))
 
-    def select(self, lines: slice | Int[Tensor, " chosen"]) -> "Frame":
+    def select(self, lines: slice | Int[Tensor, " chosen"]) -> Frame:
         """Some of these lines, as an input of their own."""
         tokens, ends = (None if each is None else each[lines] for each in (self.tokens, self.prompt_ends))
         return replace(self, real=self.real[lines], tokens=tokens, prompt_ends=ends, copies=1, part_of=None)

@@ -85,7 +85,7 @@ def as_numpy(name: str, value: object) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def token_ids(name: str, value: object, d_vocab: int) -> Int[Tensor, "..."]:
+def token_ids(name: str, value: object, d_vocab: int) -> Int[Tensor, ...]:
     """`value` as ids below `d_vocab`. `name` is what an error calls it."""
     ids = as_tensor(name, value)
     if not ids.numel():

@@ -3,12 +3,9 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
-
-Result = TypeVar("Result")
 
 
-def surely(work: Callable[[], Result], then: Callable[[], None]) -> Result:
+def surely[Result](work: Callable[[], Result], then: Callable[[], None]) -> Result:
     """`work()`, followed by `then()` even if an interrupt lands in `then` itself. So `then` must bear repeating."""
     try:
         try:
@@ -25,7 +22,7 @@ class Turns:
     def __init__(self) -> None:
         self._taken: dict[str, list[int]] = {}
 
-    def run(self, work: Callable[[], Result]) -> Result:
+    def run[Result](self, work: Callable[[], Result]) -> Result:
         """Call `work` once no other thread has its turn."""
         claim = [threading.get_ident()]  # equal to this thread's other claims, and identical to none
 

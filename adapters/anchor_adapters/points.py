@@ -33,7 +33,7 @@ class Point(NamedTuple):
     head: int | None = None
 
     @property
-    def whole(self) -> "Point":
+    def whole(self) -> Point:
         """The point at which a hook sits, which all the heads of a layer share."""
         return self if self.head is None else Point(self.name, self.depth)
 

@@ -48,7 +48,7 @@ class Selector(Storable, ABC):
             frame: The batch, before any token has been generated.
         """
 
-    def __invert__(self) -> "Selector":
+    def __invert__(self) -> Selector:
         return Not(Positions.of(self))
 
 
@@ -126,12 +126,12 @@ class Positions(Selector):
             raise AnchorHooksError("positions is empty, so it would select nothing. Leave it out to mean everywhere.")
 
     @staticmethod
-    def of(selection: Selection) -> "Positions":
+    def of(selection: Selection) -> Positions:
         """`selection` as Positions, which it may already be."""
         return selection if isinstance(selection, Positions) else Positions(selection)
 
     @classmethod
-    def from_stored(cls, stored: dict[str, object]) -> "Positions":
+    def from_stored(cls, stored: dict[str, object]) -> Positions:
         return cls(*stored["terms"])  # type: ignore[misc]
 
     @property

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, cast
 
 import einops
 import torch
@@ -23,8 +23,6 @@ from anchor_adapters.packing import EditStates
 from anchor_adapters.passes import Method, Watcher
 from anchor_adapters.points import EMBEDDINGS, STREAM, Point, Tap
 
-Result = TypeVar("Result")
-
 
 class Editor(ABC):
     """Something that changes states at some `points`."""
@@ -35,7 +33,7 @@ class Editor(ABC):
     def for_pass(self, frame: Frame) -> EditStates:
         """What it does in a pass."""
 
-    def prepare(self, scope: "Scope") -> None:  # noqa: B027
+    def prepare(self, scope: Scope) -> None:  # noqa: B027
         """Make any change to the model that it needs, through the attachments of a `scope` that has it alone."""
 
     def check(self, frame: Frame) -> None:  # noqa: B027
@@ -87,7 +85,7 @@ class Scope:
         finally:
             surely(self.attachments.remove, self.attachments.remove)
 
-    def run(self, frame: Frame, work: Callable[[], Result]) -> Result:
+    def run[Result](self, frame: Frame, work: Callable[[], Result]) -> Result:
         """Call `work`, which runs the model once on `frame`, with this scope alone on it and with dropout off."""
 
         def begin_and_work() -> Result:
@@ -96,7 +94,7 @@ class Scope:
 
         return self._privately(begin_and_work)
 
-    def generate(self, prompts: Frame, steps: int, work: Callable[[], Result]) -> Result:
+    def generate[Result](self, prompts: Frame, steps: int, work: Callable[[], Result]) -> Result:
         """The same for `work` that continues some `prompts`, whose passes the watcher then states."""
 
         def follow() -> Result:
@@ -139,7 +137,7 @@ class Scope:
             states = edit(point, states)
         return states
 
-    def _privately(self, work: Callable[[], Result]) -> Result:
+    def _privately[Result](self, work: Callable[[], Result]) -> Result:
         def open_and_work() -> Result:
             self.is_private, self.is_followed = True, False
             self._open()
@@ -195,7 +193,7 @@ def is_hooked(adapter: Adapter) -> bool:
 class _Board:
     """What the scopes on one model share. While none is open, it holds nothing of the model."""
 
-    _by_model: ClassVar["weakref.WeakKeyDictionary[nn.Module, _Board]"] = weakref.WeakKeyDictionary()
+    _by_model: ClassVar[weakref.WeakKeyDictionary[nn.Module, _Board]] = weakref.WeakKeyDictionary()
 
     def __init__(self) -> None:
         self.scopes: dict[Scope, None] = {}
@@ -205,7 +203,7 @@ class _Board:
         """Hooks belong to the whole model, so threads take turns with it."""
 
     @classmethod
-    def of(cls, adapter: Adapter) -> "_Board":
+    def of(cls, adapter: Adapter) -> _Board:
         return cls._by_model.setdefault(adapter.core, cls())
 
     @property

@@ -4,17 +4,14 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
+lazy from transformers import PreTrainedTokenizerBase
 
 from anchor_adapters.chats import Chat, ChatTemplate
 from anchor_adapters.errors import AnchorHooksError, brief, check_encodable
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 CONTEXT_OF_AN_ANSWER = 4
 """How many of a prompt's last tokens decide how its continuation is tokenized."""
@@ -75,7 +72,7 @@ class Tokenization:
         """The positions of each assistant's turn in a line. Text that is not a chat has none."""
         raise _no_tokenizer("the assistant's turns")
 
-    def reads_alike(self, other: "Tokenization", ids: Sequence[int]) -> bool:
+    def reads_alike(self, other: Tokenization, ids: Sequence[int]) -> bool:
         """Whether some `ids` of an `other` model mean the same here, as far as both can tell."""
         both_know_text = Tokenization not in (type(self), type(other))
         return max(ids) < self.d_vocab and (not both_know_text or self.decode(ids) == other.decode(ids))
@@ -96,7 +93,7 @@ class Tokenization:
 class PretrainedTokenization(Tokenization):
     """A `transformers` tokenizer, used as `tokenizer(text)` and `apply_chat_template` would use it."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", d_vocab: int) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, d_vocab: int) -> None:
         super().__init__(d_vocab, tokenizer.pad_token_id, tokenizer.bos_token_id, tokenizer.eos_token_id)
         self.tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer) if tokenizer.chat_template else None

@@ -48,7 +48,7 @@ class Trace:
     leaving: ByPoint
     editors: Sequence[Editor] = ()
     packing: Packing | None = None
-    make_clean: "Callable[[], Trace] | None" = None
+    make_clean: Callable[[], Trace] | None = None
     check_readout: Callable[[], None] | None = None
     columns: dict[Positions, Int[Tensor, " line"]] = field(default_factory=dict)
     stacked_logits: Callable[[Int[Tensor, " line"]], Tensor] | None = None
@@ -56,7 +56,7 @@ class Trace:
     _writes: dict[str, Tensor] = field(default_factory=dict, init=False)
 
     @property
-    def clean(self) -> "Trace":
+    def clean(self) -> Trace:
         """The trace of the same batch without the edit."""
         return self if self.make_clean is None else self.make_clean()
 
@@ -222,7 +222,7 @@ class Trace:
         values = [measure(Point(name, depth)).to(self.real.device) for depth in self.depths(name)]
         return self.per_token(torch.stack(values, dim=2))
 
-    def part(self, lines: slice) -> "Trace":
+    def part(self, lines: slice) -> Trace:
         """The trace of some lines.
 
         Args:

@@ -69,8 +69,8 @@ class AnswerKey:
         if isinstance(given, Tensor):
             return frame.for_each_line(given)
         texts = [given[line] for line in frame.for_each_line(torch.arange(len(given))).tolist()]
-        encoded = map(self._encoded, [frame] * len(texts), _prompt_ends(frame, trace.column(self.position)), texts)
-        return _padded(list(encoded))
+        prompt_ends = _prompt_ends(frame, trace.column(self.position))
+        return _padded([self._encoded(frame, end, text) for end, text in zip(prompt_ends, texts, strict=True)])
 
     def _given_ids(self, d_vocab: int) -> Int[Tensor, "line token"]:
         if is_ragged(self.given):

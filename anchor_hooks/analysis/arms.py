@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 
@@ -17,7 +17,6 @@ Arm = Edit | Model | Callable[[Model], Edit | Model | None] | None
 """An edit, None for the clean pass, another model, or a function from the model to one of those."""
 Axes = dict[str, list[Hashable]]
 """The labels of each dimension."""
-Item = TypeVar("Item")
 
 
 class Grid:
@@ -64,7 +63,7 @@ def check_stands_in(other: Adapter, adapter: Adapter, frame: Frame, is_hooked: b
         )
 
 
-def listed(dim: str, given: object, label: Callable[[Item], object], axes: Axes) -> list[Item]:
+def listed[Item](dim: str, given: object, label: Callable[[Item], object], axes: Axes) -> list[Item]:
     """The values of a dict or a list, whose labels go in `axes`; or a single value, which gets no dimension."""
     if not isinstance(given, Mapping | list | tuple):
         return [cast(Item, given)]
@@ -79,7 +78,7 @@ def _edit_label(edit: Arm) -> str:
     return "clean" if edit is None else getattr(edit, "__name__", repr(edit))
 
 
-def _by_label(name: str, given: object, label: Callable[[Item], object]) -> dict[Hashable, Item]:
+def _by_label[Item](name: str, given: object, label: Callable[[Item], object]) -> dict[Hashable, Item]:
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise AnchorHooksError(f"{name} must be a list or a dict of values, not {brief(given)}.")

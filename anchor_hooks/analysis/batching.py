@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -25,7 +24,6 @@ from anchor_hooks.edits.plan import Plan
 
 _LOGITS_PER_BATCH = 2**27
 _MOST_BATCHES_AS_ONE = 16
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Job:
     is_hooked: bool
 
     @staticmethod
-    def of(adapter: Adapter, frame: Frame, points: Collection[Point], read: range | None = None) -> "Job":
+    def of(adapter: Adapter, frame: Frame, points: Collection[Point], read: range | None = None) -> Job:
         """The job of keeping `points` for `frame`, of which only the columns `read` are looked at."""
         enclosing = open_editors(adapter)
         for editor in enclosing:
@@ -151,7 +149,7 @@ class Batch:
         return replace(trace, make_clean=self.clean)
 
 
-def in_batches(
+def in_batches[Result](
     job: Job,
     frame: Frame,
     work: Callable[[Batch], Result],

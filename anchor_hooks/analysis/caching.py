@@ -74,7 +74,8 @@ def cache_stream(
     """A cache of the slices alone, which is all that most analyses read. It is made in batches, as a sweep is.
 
     It is an `ActivationCache` under TransformerLens's names, which also knows its pads, its edits and the states that
-    arrived at each. It takes its logits from its model, and refuses to once the weights outside the blocks have changed.
+    arrived at each. It takes its logits from its model, and refuses to once the weights outside the blocks have
+    changed.
 
     The analyses also take a TransformerLens model's own cache, as a clean one. A language model's needs its embedding
     to show its pads, or else `attention_mask=`, and its `unembed` points to give logits.

@@ -22,7 +22,7 @@ class Classes:
     numbers: Int[np.ndarray, " line"]
 
     @staticmethod
-    def among(targets: object) -> "Classes | None":
+    def among(targets: object) -> Classes | None:
         """The classes, if `targets` has text for each line, or a boolean, or a 0 or 1."""
         if isinstance(targets, Mapping):
             return None

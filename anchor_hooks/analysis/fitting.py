@@ -65,7 +65,7 @@ class StreamFit(dict[Key, Fitter]):
         """
         return {key: fitter.leace(shrinkage, jitter=jitter) for key, fitter in self.items()}
 
-    def __add__(self, other: "StreamFit") -> "StreamFit":
+    def __add__(self, other: StreamFit) -> StreamFit:
         if self.keys() != other.keys():
             raise AnchorHooksError(f"Can't merge fits of different slices, {list(self)} and {list(other)}.")
         return StreamFit({key: fitter + other[key] for key, fitter in self.items()})

@@ -100,7 +100,7 @@ def _probe_every_site(
     states: list[Tensor],
     lengths: Int[Tensor, " line"],
     y: Float[Tensor, "line column"],
-    schemes: list["_Scheme"],
+    schemes: list[_Scheme],
     penalty: float,
 ) -> tuple[Float[Tensor, "point position column"], Float[Tensor, "point position line column"]]:
     """R² and the predictions. At each position, only the lines that reach it count."""

@@ -46,7 +46,7 @@ class Concept:
     positive: list[Example]
     negative: list[Example]
 
-    def without_repeats(self) -> "Concept":
+    def without_repeats(self) -> Concept:
         """Each pair once, or each line if the sides differ in length. Repeats would pass for evidence."""
         if len(self.positive) == len(self.negative):
             pairs = {(pair[0].key, pair[1].key): pair for pair in self._pairs()}.values()
@@ -62,7 +62,7 @@ class Concept:
         """The lines of up to `count` pairs."""
         return [example.ids for pair in self.draw_pairs(count, generator) for example in pair]
 
-    def split(self, seed: int) -> tuple["Concept", "Concept"]:
+    def split(self, seed: int) -> tuple[Concept, Concept]:
         """The pairs to fit, and those to hold out."""
         pair_count = min(len(self.positive), len(self.negative))
         drawn = shuffled(range(pair_count), torch.Generator().manual_seed(seed))

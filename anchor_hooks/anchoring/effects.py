@@ -40,7 +40,7 @@ class Contrast:
     @staticmethod
     def of(
         adapter: Adapter, concept: Concept, continuation: Line, generator: torch.Generator, batch_size: int | None
-    ) -> "Contrast":
+    ) -> Contrast:
         """Some of a concept's examples, each followed by `continuation`."""
         count = _PAIRS_PER_CONTRAST if batch_size is None else min(max(batch_size // 2, 1), _PAIRS_PER_CONTRAST)
         positive, negative = zip(*concept.draw_pairs(count, generator), strict=True)
@@ -75,7 +75,7 @@ class Readout(NamedTuple):
     weights: Float[Tensor, "step token"]
 
     @staticmethod
-    def of(logits: GroupLogits) -> "Readout":
+    def of(logits: GroupLogits) -> Readout:
         """The read-out whose score on these `logits` is about the symmetric KL between their sides."""
         likeliest = logits.softmax(-1).mean((0, 1)).topk(min(_TOKENS_READ, logits.shape[-1]))
         probabilities = likeliest.values / likeliest.values.sum(1, keepdim=True)
@@ -104,7 +104,7 @@ class EffectMeter:
 
     @staticmethod
     @torch.no_grad()
-    def of(original: Adapter, fitted: Concept, held_out: Concept, seed: int, batch_size: int | None) -> "EffectMeter":
+    def of(original: Adapter, fitted: Concept, held_out: Concept, seed: int, batch_size: int | None) -> EffectMeter:
         """The meter of a concept. One that has no clear effect in the `original` is refused."""
         generator = torch.Generator().manual_seed(seed)
         on_fitted = draw_contrasts(original, fitted, generator, batch_size)

@@ -48,7 +48,7 @@ class Background(NamedTuple):
     centering: Matrix
 
     @staticmethod
-    def of(adapter: Adapter, text: Sequence[Line], batch_size: int | None) -> "Background":
+    def of(adapter: Adapter, text: Sequence[Line], batch_size: int | None) -> Background:
         """Run the model over some `text`."""
         points = list(dict.fromkeys([*adapter.stream, *(reader.point for reader in adapter.readers())]))
         fitted = StreamFit({depth: Fitter() for depth in adapter.slices})
@@ -95,7 +95,7 @@ class Findings:
     leaces: list[dict[Key, Subspace]]
 
     @staticmethod
-    def of(adapter: Adapter, concepts: Sequence[Concept], background: Background, batch_size: int | None) -> "Findings":
+    def of(adapter: Adapter, concepts: Sequence[Concept], background: Background, batch_size: int | None) -> Findings:
         """Run the model over the examples of the `concepts`."""
         directions, leaces = [], []
         for concept in concepts:

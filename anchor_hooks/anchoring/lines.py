@@ -1,7 +1,6 @@
 """Lines as lists of ids, which are easier to cut, join and draw from than a padded batch."""
 
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 import torch
 from jaxtyping import Int, Shaped
@@ -12,7 +11,6 @@ from anchor_adapters.frame import Frame
 
 Line = Int[Tensor, " _position"]
 """A line's real tokens, on the processor."""
-Item = TypeVar("Item")
 _TOKENS_PER_BATCH = 4096
 
 
@@ -32,6 +30,6 @@ def batched(lines: Sequence[Line], batch_size: int | None, tokens_to_come: int =
     return (lines[start : start + size] for start in range(0, len(lines), size))
 
 
-def shuffled(items: Sequence[Item], generator: torch.Generator) -> list[Item]:
+def shuffled[Item](items: Sequence[Item], generator: torch.Generator) -> list[Item]:
     """The items in a random order."""
     return [items[index] for index in torch.randperm(len(items), generator=generator).tolist()]

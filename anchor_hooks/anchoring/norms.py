@@ -20,7 +20,7 @@ class Norm(NamedTuple):
 
     @staticmethod
     @torch.no_grad()
-    def of(norm: nn.Module, adapter: Adapter) -> "Norm":
+    def of(norm: nn.Module, adapter: Adapter) -> Norm:
         """Found by trying the module, since architectures keep these under many names, and some as `1 + weight`."""
         signs = torch.ones(adapter.width)
         signs[::2] = -1

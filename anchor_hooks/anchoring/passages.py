@@ -31,7 +31,7 @@ class Passages(NamedTuple):
     to_check: list[Line]
 
     @staticmethod
-    def of(lines: Sequence[Line], generator: torch.Generator) -> "Passages":
+    def of(lines: Sequence[Line], generator: torch.Generator) -> Passages:
         """An eighth of the `lines` to tune on, an eighth to check on, and the rest to fit on."""
         lines, eighth = shuffled(lines, generator), max(len(lines) // 8, 1)
         return Passages(lines[2 * eighth :], lines[:eighth], lines[eighth : 2 * eighth])

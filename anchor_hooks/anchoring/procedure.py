@@ -9,7 +9,7 @@ import xarray as xr
 from tqdm.auto import tqdm
 
 from anchor_adapters.adapting import adapt
-from anchor_adapters.base import Adapter
+from anchor_adapters.base import Adapter, Model
 from anchor_adapters.errors import AnchorHooksError, real_number, whole_number
 from anchor_adapters.inputs import Lines
 from anchor_adapters.positions import Selection
@@ -24,7 +24,6 @@ from anchor_hooks.anchoring.reading import Columns, Sides, read_concepts, read_h
 from anchor_hooks.anchoring.result import Anchored, AnchoringError, axes_by_name
 from anchor_hooks.anchoring.rewiring import check_can_rewire, rewired
 from anchor_hooks.anchoring.route import Erasure, Route
-from anchor_hooks.edits.attaching import AnyModel
 from anchor_hooks.subspaces.origin import Origin
 from anchor_hooks.subspaces.subspace import Subspace
 
@@ -36,7 +35,7 @@ _STAGES = 7
 
 
 @torch.inference_mode(False)
-def anchor(
+def anchor[AnyModel: Model](
     model: AnyModel,
     positive: Lines | Mapping[str, Sides],
     negative: Lines | None = None,

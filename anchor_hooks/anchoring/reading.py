@@ -134,7 +134,7 @@ def _selected(adapter: Adapter, frame: Frame, positions: Selection | None) -> Ma
 
 
 def _examples(frame: Frame, labelled: Mask) -> list[Example]:
-    examples = map(Example, without_pads(frame, frame.ids), without_pads(frame, labelled))
+    examples = map(Example, without_pads(frame, frame.ids), without_pads(frame, labelled), strict=True)
     return [example for example in examples if example.labelled.any()]
 
 

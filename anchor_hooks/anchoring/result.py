@@ -1,7 +1,7 @@
 """What `ah.anchor` gives, and its folder."""
 
 from dataclasses import dataclass, replace
-from typing import Generic, cast
+from typing import cast
 
 import transformers
 import xarray as xr
@@ -14,7 +14,6 @@ from anchor_adapters.export import write_folder
 from anchor_adapters.io.container import Format
 from anchor_adapters.io.files import Location, PathLike, reading
 from anchor_adapters.io.values import decode, encode
-from anchor_hooks.edits.attaching import AnyModel
 from anchor_hooks.subspaces.origin import Origin
 from anchor_hooks.subspaces.subspace import Subspace
 
@@ -23,12 +22,12 @@ FILE_NAME = "anchoring.safetensors"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Anchored(Generic[AnyModel]):
+class Anchored[AnyModel: Model]:
     """A model with concepts on known axes. Print it to see how it did.
 
-    For the `effect`, positive and negative lines are followed by the same words, which the model wrote. The difference in
-    the logits on the fitted lines is the read-out with which the held-out ones are scored. It is a signed mean, so errors
-    in both directions cancel. The text for the `kl` may hold the concept too.
+    For the `effect`, positive and negative lines are followed by the same words, which the model wrote. The difference
+    in the logits on the fitted lines is the read-out with which the held-out ones are scored. It is a signed mean, so
+    errors in both directions cancel. The text for the `kl` may hold the concept too.
 
     The axes mean nothing in the original model, which `subspace` therefore refuses.
 
@@ -67,7 +66,7 @@ class Anchored(Generic[AnyModel]):
         write_folder(adapt(self.model), folder, None, {FILE_NAME: ANCHORING_FORMAT.pack(document, tensors)})
 
     @staticmethod
-    def open(folder: PathLike) -> "Anchored[Model]":
+    def open(folder: PathLike) -> Anchored[Model]:
         """Open what `save` wrote. The model is a `transformers` one, adapted with its tokenizer if it had one.
 
         Args:

@@ -54,7 +54,7 @@ class Route:
     axes: Vectors
 
     @staticmethod
-    def of(stream: Encoding, embedding: Encoding) -> "Route":
+    def of(stream: Encoding, embedding: Encoding) -> Route:
         """The route to the orthonormal axes that are nearest to the stream's duals."""
         left, _, right = torch.linalg.svd(torch.nn.functional.normalize(stream.dual, dim=1), full_matrices=False)
         return Route(stream, embedding, left @ right)

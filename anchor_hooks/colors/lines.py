@@ -29,7 +29,7 @@ class Lines:
     def __len__(self) -> int:
         return len(self.op1)
 
-    def __getitem__(self, lines: int | np.integer | slice | list[int] | range | np.ndarray | Tensor) -> "Lines":
+    def __getitem__(self, lines: int | np.integer | slice | list[int] | range | np.ndarray | Tensor) -> Lines:
         lines = lines.cpu().numpy() if isinstance(lines, Tensor) else lines
         return Lines(np.atleast_1d(self.op1[lines]), np.atleast_1d(self.op2[lines]))
 

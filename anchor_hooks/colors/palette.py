@@ -2,7 +2,6 @@
 
 import colorsys
 import itertools
-from typing import TypeVar
 
 import numpy as np
 
@@ -11,10 +10,8 @@ from anchor_adapters.base import Model
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.ngpt.tokenizer import Tokenizer
 
-Channel = TypeVar("Channel", float, np.ndarray)
 
-
-def redness(r: Channel, g: Channel, b: Channel) -> Channel:
+def redness[Channel: (float, np.ndarray)](r: Channel, g: Channel, b: Channel) -> Channel:
     """How red a color is, from 0 to 1.
 
     Args:
@@ -25,7 +22,7 @@ def redness(r: Channel, g: Channel, b: Channel) -> Channel:
     return r * (1 - g / 2 - b / 2)
 
 
-def greenness(r: Channel, g: Channel, b: Channel) -> Channel:
+def greenness[Channel: (float, np.ndarray)](r: Channel, g: Channel, b: Channel) -> Channel:
     """How green a color is, from 0 to 1.
 
     Args:

@@ -19,14 +19,13 @@ from anchor_adapters.points import EMBEDDINGS, Point
 from anchor_adapters.running import Collector, run_whole
 from anchor_adapters.scope import Editor
 from anchor_adapters.survey import agree, check_holds_only_weights, rounding, sample_frame
-from anchor_hooks.edits.attaching import AnyModel
 from anchor_hooks.edits.placement import Placed
 from anchor_hooks.subspaces.subspace import Subspace
 
 _originals: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 
 
-def ablate(model: AnyModel, subspace: Subspace) -> AnyModel:
+def ablate[AnyModel: Model](model: AnyModel, subspace: Subspace) -> AnyModel:
     """A new model whose stream never carries the subspace. The model given is left as it is.
 
     On the nGPT the subspace goes from both sides of every matrix, and the weight constraint follows. On a language
@@ -87,7 +86,7 @@ class _Removal(Editor):
     remove: Callable[[Tensor], Tensor]
 
     @staticmethod
-    def of(adapter: Adapter, remove: Callable[[Tensor], Tensor]) -> "_Removal":
+    def of(adapter: Adapter, remove: Callable[[Tensor], Tensor]) -> _Removal:
         if adapter.W_E.shape[1] != adapter.width:
             raise AnchorHooksError("This model's embedding is projected before it enters the stream. Use ah.Project.")
         layers = range(len(adapter.blocks))

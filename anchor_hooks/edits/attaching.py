@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -22,11 +21,9 @@ from anchor_adapters.scope import Scope
 from anchor_hooks.edits.placement import Indices, Placed
 from anchor_hooks.edits.plan import Plan
 
-AnyModel = TypeVar("AnyModel", bound=Model)
-
 
 @contextmanager
-def applied(plan: Plan, model: AnyModel) -> Iterator[AnyModel]:
+def applied[AnyModel: Model](plan: Plan, model: AnyModel) -> Iterator[AnyModel]:
     """A context in which every call of `model` goes through `plan`."""
     scope = Scope(plan.adapter, [plan])
     with scope.following():

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from jaxtyping import Float
 from torch import Tensor
+lazy import gguf
 
 from anchor_adapters.errors import AnchorHooksError, brief
 from anchor_adapters.io.container import target_for
@@ -25,8 +26,6 @@ _FIRST_SLICE = 2
 
 def write_control_vectors(path: PathLike, vectors: ControlVectors) -> None:
     """Write a file that adds these `vectors` at a scale of 1. It may replace only another such file."""
-    import gguf  # only now, as every edit would otherwise wait for it
-
     if min(vectors) < _FIRST_SLICE:
         raise AnchorHooksError(
             f"llama.cpp can't steer slice {min(vectors)}. Place the edit from slice {_FIRST_SLICE} on, with .at."
@@ -46,8 +45,6 @@ def write_control_vectors(path: PathLike, vectors: ControlVectors) -> None:
 
 def read_control_vectors(path: Path) -> ControlVectors:
     """The vectors of a GGUF file, without those that are zero."""
-    import gguf
-
     vectors: dict[int, Tensor] = {}
     for tensor in gguf.GGUFReader(path).tensors:
         if not (named := re.fullmatch(r"direction\.([1-9]\d{0,5})", tensor.name)):
@@ -69,5 +66,5 @@ def is_gguf(path: Path) -> bool:
 def _kind_of(path: Path) -> str | None:
     try:
         return _KIND if read_control_vectors(path) else None
-    except (ValueError, KeyError, IndexError, OSError):
+    except ValueError, KeyError, IndexError, OSError:
         return None

@@ -21,7 +21,6 @@ from anchor_adapters.io.values import Storable, encode
 from anchor_adapters.points import Point
 from anchor_adapters.positions import Selection
 from anchor_hooks.edits import attaching
-from anchor_hooks.edits.attaching import AnyModel
 from anchor_hooks.edits.conditions import Condition, Reading
 from anchor_hooks.edits.control_vectors import ControlVectors, write_control_vectors
 from anchor_hooks.edits.placement import Indices, Placed, Subspaces
@@ -44,7 +43,7 @@ class Edit(ABC):
 
     @property
     @abstractmethod
-    def steps(self) -> tuple["Operator", ...]:
+    def steps(self) -> tuple[Operator, ...]:
         """The operators, in order."""
 
     @abstractmethod
@@ -56,7 +55,7 @@ class Edit(ABC):
         point: str | None = None,
         layers: Indices | None = None,
         heads: Indices | None = None,
-    ) -> "Edit":
+    ) -> Edit:
         """The same edit somewhere else. What is left out stays as it was, and a chain moves all its parts.
 
             ah.Project(sub).at(slices=[2, 3], positions="assistant")
@@ -90,7 +89,7 @@ class Edit(ABC):
         above: float | None = None,
         below: float | None = None,
         reads: Reading = "alignment",
-    ) -> "Edit":
+    ) -> Edit:
         """The same edit, but only for the states that pass a test. Others are left exactly as they are.
 
             ah.Steer(refusal, 1, unit="gap").when(harm, above=0.2)
@@ -109,10 +108,10 @@ class Edit(ABC):
         ]
         return steps[0] if len(steps) == 1 else Chain(tuple(steps))
 
-    def __rshift__(self, other: "Edit") -> "Chain":
+    def __rshift__(self, other: Edit) -> Chain:
         return Chain(self.steps + other.steps) if isinstance(other, Edit) else NotImplemented
 
-    def applied(self, model: AnyModel) -> AbstractContextManager[AnyModel]:
+    def applied[AnyModel: Model](self, model: AnyModel) -> AbstractContextManager[AnyModel]:
         """A context in which the model runs edited. It follows padding and generation, and leaves no trace.
 
             with edit.applied(model):
@@ -218,7 +217,7 @@ class Operator(Placed, Edit, Storable):
         """
 
     @property
-    def steps(self) -> tuple["Operator", ...]:
+    def steps(self) -> tuple[Operator, ...]:
         return (self,)
 
     def resolve(self, adapter: Adapter) -> Mapping[Point, Subspace | None]:
@@ -268,7 +267,7 @@ class Chain(Edit):
         point: str | None = None,
         layers: Indices | None = None,
         heads: Indices | None = None,
-    ) -> "Chain":
+    ) -> Chain:
         return Chain(tuple(part.at(slices, positions, point=point, layers=layers, heads=heads) for part in self.parts))
 
     def __repr__(self) -> str:

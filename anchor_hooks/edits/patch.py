@@ -60,7 +60,7 @@ class Source(Storable):
             raise AnchorHooksError("The cache to patch from doesn't match its lines' lengths.")
 
     @staticmethod
-    def of(cache: "ActivationCache | Source") -> "Source":
+    def of(cache: ActivationCache | Source) -> Source:
         """A copy of `cache`, unless it is one."""
         if isinstance(cache, Source):
             return cache

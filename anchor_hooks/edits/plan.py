@@ -121,7 +121,7 @@ class Plan(Editor):
         masks = (real if each.positions is None else each.positions.select(frame) for each in self.operators)
         return [None if mask is None else mask[:, frame.window] for mask in masks]
 
-    def for_pass(self, frame: Frame, packing: Packing | None = None, masks: list[Mask | None] | None = None) -> "Pass":
+    def for_pass(self, frame: Frame, packing: Packing | None = None, masks: list[Mask | None] | None = None) -> Pass:
         """What the plan does in a pass whose states may have a `packing`. Give `masks` if you have them already."""
         actions: dict[Point, Actions] = {}
         masks = self.masks(frame) if masks is None else masks

@@ -48,7 +48,7 @@ class Steer(SubspaceOperator):
                 raise AnchorHooksError(f"unit='gap' needs a direction fitted to two classes, and {subspace} is not.")
 
     @staticmethod
-    def adding(vectors: ControlVectors) -> "Steer":
+    def adding(vectors: ControlVectors) -> Steer:
         """The edit that adds a vector at each of some slices.
 
         Args:
@@ -120,7 +120,7 @@ class Steer(SubspaceOperator):
             raise AnchorHooksError(f"There is no subspace for slice {missing[0]}, only for {list(keyed)}.")
         return {index: keyed.get(index, first) for index in slices}
 
-    def _at_own_depths(self, name: str) -> "Steer":
+    def _at_own_depths(self, name: str) -> Steer:
         assert isinstance(self.amount, Mapping)
         return replace(self, **{name: tuple(self.amount)})  # type: ignore[arg-type]
 

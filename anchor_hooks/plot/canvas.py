@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 import xarray as xr
 from matplotlib.axes import Axes
+lazy from matplotlib import pyplot  # importing it picks a backend
 
 from anchor_adapters.errors import AnchorHooksError
 
@@ -15,8 +16,6 @@ GUIDE = "#777777"
 def canvas(ax: Axes | None, xlabel: object = "", ylabel: object = "") -> Axes:
     """`ax`, or a new figure's Axes, with its labels set."""
     if ax is None:
-        from matplotlib import pyplot  # only now, as importing it picks a backend
-
         ax = pyplot.subplots(figsize=(5, 3.4), layout="constrained")[1]
     ax.spines[["top", "right"]].set_visible(False)
     ax.set(xlabel=literal(xlabel), ylabel=literal(ylabel))

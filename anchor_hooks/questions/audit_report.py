@@ -51,7 +51,7 @@ class Audit:
     results: xr.Dataset
 
     @staticmethod
-    def of(accuracy: xr.DataArray, kl: xr.DataArray, about: Document) -> "Audit":
+    def of(accuracy: xr.DataArray, kl: xr.DataArray, about: Document) -> Audit:
         """The audit with these figures.
 
         Args:

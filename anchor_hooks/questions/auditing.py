@@ -28,6 +28,7 @@ from anchor_hooks.questions.groups import line_groups
 from anchor_hooks.questions.measuring import value_by_line
 from anchor_hooks.subspaces.labels import parse_labels
 from anchor_hooks.subspaces.subspace import Feature, Subspace
+lazy from anchor_hooks.questions import fresh_probes  # scikit-learn is slow to import
 
 MAX_LINES = 20_000
 _DRAWS = 4000
@@ -65,8 +66,6 @@ def audit(
         batch_size: As for `ah.sweep`.
         progress: Whether to show a progress bar.
     """
-    from anchor_hooks.questions import fresh_probes  # only now, as scikit-learn is slow to import
-
     adapter, seed = adapt(model), whole_number("seed", seed, 0, 2**32 - 1)
     frame, ordinary = adapter.frame(lines), adapter.frame(text)
     if (count := max(len(frame.real), len(ordinary.real))) > MAX_LINES:

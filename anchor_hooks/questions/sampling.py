@@ -21,7 +21,7 @@ class Sampler:
     seed: int
 
     @staticmethod
-    def checked(temperature: float, top_p: float, seed: int, samples: int | None) -> "Sampler":
+    def checked(temperature: float, top_p: float, seed: int, samples: int | None) -> Sampler:
         """The sampler with these settings, unless they make no sense together."""
         temperature, top_p = real_number("temperature", temperature, 0), real_number("top_p", top_p, 1e-9, 1)
         if not temperature and (top_p < 1 or samples not in (None, 1)):

@@ -68,7 +68,7 @@ class Fitter(Moments):
     def _subspace(self, fit: Fit) -> Subspace:
         return Subspace(**fit._asdict(), origin=self.origin, point=self.point)
 
-    def __add__(self, other: "Fitter") -> "Fitter":
+    def __add__(self, other: Fitter) -> Fitter:
         if self.origin and other.origin:
             self.origin.check(other.origin, centering_matters=True)
             if self.point != other.point:

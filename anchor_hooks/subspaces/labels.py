@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
+lazy import pandas as pd
 
 from anchor_adapters.errors import AnchorHooksError, brief
 
@@ -29,8 +30,6 @@ def parse_labels(labels: object) -> Labels:
         return Labels(array, (array != IGNORED) & ~np.isnan(array))
     if array.dtype != object:
         return Labels(array, np.ones(array.shape, bool))
-    import pandas as pd  # only now, as it is slow to import
-
     is_given = ~np.asarray(pd.isna(array))
     is_given[is_given] = array[is_given] != IGNORED
     # Without the gaps, they show their kind: classes stay classes.

@@ -32,7 +32,7 @@ class Origin(Storable):
             real_number("A fingerprint", value)
 
     @staticmethod
-    def of(adapter: Adapter) -> "Origin":
+    def of(adapter: Adapter) -> Origin:
         """The origin of whatever is fitted on the model of `adapter`."""
         embedding = adapter.W_E.detach()
         rows = embedding[torch.linspace(0, len(embedding) - 1, 16).long()].cpu().double()
@@ -41,7 +41,7 @@ class Origin(Storable):
         centered = bool(means.norm() * rows.shape[1] < 0.02 * rows.norm())
         return Origin(adapter.name, len(adapter.blocks), centered, tuple(sample.flatten().tolist()))
 
-    def check(self, here: "Origin", centering_matters: bool) -> None:
+    def check(self, here: Origin, centering_matters: bool) -> None:
         """Refuse the model `here` if it is another, or if its stream is centered otherwise and `centering_matters`."""
         if self == here:
             return

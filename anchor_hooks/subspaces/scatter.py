@@ -45,7 +45,7 @@ class Scatter:
     matrices: tuple[_Shelved, ...] = ()
     rows: tuple[_Shelved, ...] = ()
 
-    def plus(self, rows: Float[Tensor, "row d_model"], other: "Scatter | None" = None) -> "Scatter":
+    def plus(self, rows: Float[Tensor, "row d_model"], other: Scatter | None = None) -> Scatter:
         """This sum with the outer products of `rows`, and all of `other`, added."""
         other = other or Scatter(self.width)
         joined = Scatter(self.width, self.matrices + other.matrices, self.rows + other.rows)

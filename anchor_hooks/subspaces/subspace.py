@@ -39,9 +39,9 @@ class Subspace(Storable):
     `-subspace` points the other way. States that don't vary beyond rounding give a fit of rank 0, whose edit changes
     nothing.
 
-    A subspace from `ah.fit` remembers a sample of its model's embedding, its depth, and whether its stream was centered.
-    It refuses another model, and a change of centering that would alter its meaning. A fine-tune, another dtype, or the
-    same model plain or bridged passes. `portable` drops the check.
+    A subspace from `ah.fit` remembers a sample of its model's embedding, its depth, and whether its stream was
+    centered. It refuses another model, and a change of centering that would alter its meaning. A fine-tune, another
+    dtype, or the same model plain or bridged passes. `portable` drops the check.
 
     Args:
         basis: Orthonormal rows: what an edit removes.
@@ -77,7 +77,7 @@ class Subspace(Storable):
             raise AnchorHooksError("The rows of basis must be orthonormal. Subspace.from_vectors makes them so.")
 
     @classmethod
-    def axis(cls, index: Array, d_model: int) -> "Subspace":
+    def axis(cls, index: Array, d_model: int) -> Subspace:
         """One coordinate axis, or the span of several.
 
         Args:
@@ -91,7 +91,7 @@ class Subspace(Storable):
         return replace(cls.from_vectors(vectors), label=f"axis {', '.join(map(str, indices))}")
 
     @classmethod
-    def from_vectors(cls, vectors: Array, mean: Array | None = None) -> "Subspace":
+    def from_vectors(cls, vectors: Array, mean: Array | None = None) -> Subspace:
         """The span of one vector or of several.
 
         Args:
@@ -109,7 +109,7 @@ class Subspace(Storable):
         return cls(basis, basis, torch.zeros_like(basis[0]) if mean is None else as_tensor("mean", mean), "vectors")
 
     @classmethod
-    def random(cls, d_model: int, rank: int = 1, seed: int = 0) -> "Subspace":
+    def random(cls, d_model: int, rank: int = 1, seed: int = 0) -> Subspace:
         """A control that was not chosen to mean anything.
 
         Args:
@@ -123,7 +123,7 @@ class Subspace(Storable):
         )
 
     @classmethod
-    def diff_in_means(cls, x: Array, labels: Array) -> "Subspace":
+    def diff_in_means(cls, x: Array, labels: Array) -> Subspace:
         """From the mean state of the False class to that of the True class. With more classes, their means' span.
 
         Args:
@@ -133,7 +133,7 @@ class Subspace(Storable):
         return cls(**Moments().update(x, labels).fit_diff_in_means()._asdict())
 
     @classmethod
-    def ridge(cls, x: Array, z: Array, penalty: float = 1e-2) -> "Subspace":
+    def ridge(cls, x: Array, z: Array, penalty: float = 1e-2) -> Subspace:
         """The weights of a centered ridge probe.
 
         Args:
@@ -144,7 +144,7 @@ class Subspace(Storable):
         return cls(**Moments().update(x, z).fit_ridge(penalty)._asdict())
 
     @classmethod
-    def leace(cls, x: Array, z: Array, shrinkage: float | None = None, *, jitter: float | None = None) -> "Subspace":
+    def leace(cls, x: Array, z: Array, shrinkage: float | None = None, *, jitter: float | None = None) -> Subspace:
         """The oblique subspace whose projection leaves `z` linearly unreadable, with the least change (LEACE).
 
         Args:
@@ -163,7 +163,7 @@ class Subspace(Storable):
         *,
         center: Array | None = None,
         threshold: float | Tensor = 0,
-    ) -> "Feature":
+    ) -> Feature:
         """One feature of a sparse autoencoder, whose coefficient is its activation. In SAELens's names:
 
             Subspace.sae(sae.W_enc[:, n], sae.W_dec[n], sae.b_enc[n], center=sae.b_dec)
@@ -192,7 +192,7 @@ class Subspace(Storable):
         return Feature(basis, reads[None], mean, "SAE feature", decoder_length=length, **numbers)  # type: ignore[arg-type]
 
     @staticmethod
-    def open(path: PathLike) -> "Subspace":
+    def open(path: PathLike) -> Subspace:
         """Open a subspace written by `save`.
 
         Args:
@@ -215,7 +215,7 @@ class Subspace(Storable):
         document = {"subspace": encode(self, tensors)}
         write_atomically({target_for("subspace", path): SUBSPACE_FORMAT.pack(document, tensors)})
 
-    def __neg__(self) -> "Subspace":
+    def __neg__(self) -> Subspace:
         """The same subspace, pointing the other way."""
         label = self.label.removeprefix("−") if self.label.startswith("−") else f"−{self.label}"
         return replace(self, basis=-self.basis, dual=-self.dual, label=label)
@@ -240,7 +240,7 @@ class Subspace(Storable):
         """Whether projecting it out is an orthogonal projection through the origin."""
         return not self.has_mean and torch.equal(self.basis, self.dual.to(self.basis))
 
-    def portable(self) -> "Subspace":
+    def portable(self) -> Subspace:
         """The same subspace, no longer tied to the model that it was fitted on."""
         return replace(self, origin=None)
 
@@ -326,7 +326,7 @@ class Feature(Subspace):
     def add(self, states: States, coefficients: Float[Tensor, "*sites rank"], scale: float | Tensor = 1.0) -> States:
         return super().add(states, coefficients, scale * self.decoder_length)
 
-    def __neg__(self) -> "Subspace":
+    def __neg__(self) -> Subspace:
         raise AnchorHooksError(
             "An SAE feature has no opposite. Steer by a negative amount, or Clamp to a negative value."
         )

@@ -50,7 +50,7 @@ class Batch:
                 raise AnchorHooksError(f"The label {name!r} has shape {list(each.shape)}, for {len(inputs)} lines.")
         vars(self).update(inputs=inputs, targets=targets, labels=arrays, groups=numbered_groups(groups, inputs))
 
-    def to(self, device: str | torch.device) -> "Batch":
+    def to(self, device: str | torch.device) -> Batch:
         """A copy.
 
         Args:

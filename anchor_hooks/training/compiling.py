@@ -2,11 +2,10 @@
 
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
-
-Result = TypeVar("Result")
+lazy from torch._dynamo.exc import BackendCompilerFailed
+lazy from torch._inductor.exc import GPUTooOldForTriton, TritonMissing
 
 # The C++ wrapper releases the GIL, which lets the shards' threads overlap.
 _CPU_OPTIONS: dict[str, str | int | bool | Callable[..., object]] = {
@@ -15,16 +14,13 @@ _CPU_OPTIONS: dict[str, str | int | bool | Callable[..., object]] = {
 }
 
 
-def compiled(function: Callable[..., Result], device: torch.device) -> Callable[..., Result]:
+def compiled[Result](function: Callable[..., Result], device: torch.device) -> Callable[..., Result]:
     """`function`, to be compiled for each shape that it meets."""
     return torch.compile(function, dynamic=False, options=_CPU_OPTIONS if device.type == "cpu" else None)
 
 
 def compiles(first_use: Callable[[], object]) -> bool:
     """Make the `first_use` of some compiled functions, and say whether this machine could compile them."""
-    from torch._dynamo.exc import BackendCompilerFailed
-    from torch._inductor.exc import GPUTooOldForTriton, TritonMissing
-
     try:
         # PyTorch stops at 8 versions of a function, which a few different trainings in one process would reach.
         with torch._dynamo.config.patch(recompile_limit=256):

@@ -104,7 +104,7 @@ class Objective:
         return _Shard(states, means(self, self.passes.context(arrays.inputs), states, arrays))
 
     def _shards(self, arrays: Arrays) -> list[_Shard]:
-        parts = list(map(Arrays, *(array.chunk(self.shard_count) for array in arrays)))
+        parts = list(map(Arrays, *(array.chunk(self.shard_count) for array in arrays), strict=True))
         counts = torch.stack([self._counts(part) for part in parts])
         shares = counts / counts.sum(0).clamp_min(1)
         shards = zip(self.map(self.forward, parts), shares, strict=True)

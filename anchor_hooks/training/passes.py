@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -23,7 +23,6 @@ from anchor_hooks.training.compiling import compiled
 
 ByPoint = dict[Point, Tensor]
 """States features-first, `[..., line, column]`."""
-Result = TypeVar("Result")
 _NO_EDIT = Pass({})
 _compiled = functools.cache(compiled)
 
@@ -50,7 +49,7 @@ class Passes:
         self.compiled_shapes: set[torch.Size] = set()
         self._contexts: dict[int, Training] = {}
 
-    def fastest(self, function: Callable[..., Result], tokens: Tokens) -> Callable[..., Result]:
+    def fastest[Result](self, function: Callable[..., Result], tokens: Tokens) -> Callable[..., Result]:
         """`function`, compiled if tokens of this shape are to be."""
         return _compiled(function, self.device) if tokens.shape in self.compiled_shapes else function
 

@@ -2,7 +2,8 @@
 
     python examples/benchmarks/baseline.py [DEVICE]
 
-Prints the median seconds of each as JSON. It uses nothing of anchor_hooks. The weights are random, which changes no time.
+Prints the median seconds of each as JSON. It uses nothing of anchor_hooks. The weights are random, which changes no
+time.
 """
 
 import json

@@ -22,7 +22,13 @@ VOCABULARY, LENGTH, ROUNDS = 128_256, 1024, 3
 
 torch.set_grad_enabled(False)
 torch.manual_seed(0)
-config = transformers.LlamaConfig(vocab_size=VOCABULARY, hidden_size=WIDTH, intermediate_size=4 * WIDTH, num_hidden_layers=DEPTH, num_attention_heads=WIDTH // 64)
+config = transformers.LlamaConfig(
+    vocab_size=VOCABULARY,
+    hidden_size=WIDTH,
+    intermediate_size=4 * WIDTH,
+    num_hidden_layers=DEPTH,
+    num_attention_heads=WIDTH // 64,
+)
 with DEVICE:
     model = transformers.LlamaForCausalLM(config).eval()
     tokens = torch.randint(3, VOCABULARY, (LINES, LENGTH))

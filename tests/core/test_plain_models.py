@@ -146,7 +146,7 @@ def test_a_model_is_as_it_was_after_every_call(name, tmp_path):
     ah.export(ah.ablate(model, SUBSPACE), tmp_path / "ablated")
     assert (attachments(model), model.config.to_dict()) == (before, config)
     assert model.state_dict().keys() == weights.keys()
-    assert all(map(torch.equal, model.state_dict().values(), weights.values()))
+    assert all(map(torch.equal, model.state_dict().values(), weights.values(), strict=True))
     model.save_pretrained(tmp_path / "own")
 
 

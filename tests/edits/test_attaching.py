@@ -22,6 +22,7 @@ from helpers import (
     randn,
     random_tokens,
     refused,
+    shared,
 )
 
 STEER = ah.Steer(direction(), 8.0)
@@ -110,7 +111,7 @@ def test_inputs_weights_and_earlier_caches_stay_bit_identical(model):
     copies = [each.clone() for each in kept]
     with (ah.Patch(cache) >> ah.Apply(torch.Tensor.zero_) >> STEER).applied(model):
         model(TOKENS)
-    assert all(map(torch.equal, kept, copies))
+    assert all(map(torch.equal, kept, copies, strict=True))
 
 
 def test_an_edit_outlives_reset_hooks_and_inner_caching(model):

@@ -58,7 +58,11 @@ def test_the_gradient_is_the_slope_toward_the_source(name, point):
         return ah.sweep(model, TARGET, edit.at(positions=slice(6) if point == "z" else 4, **place), {"m": metric}).m
 
     slope = (nudged(0.02) - nudged(-0.02)) / 0.04
-    close((estimate - estimate.unpatched)[1, 1 if point == "z" else 4], slope, atol=min(1e-3, 0.05 * float(abs(slope).max())))
+    close(
+        (estimate - estimate.unpatched)[1, 1 if point == "z" else 4],
+        slope,
+        atol=min(1e-3, 0.05 * float(abs(slope).max())),
+    )
     assert abs(slope).max() > 2e-3 and all(weight.grad is None for weight in model.parameters())
 
 

@@ -110,7 +110,7 @@ def test_a_run_resumes_to_the_same_weights(tmp_path):
         train(noisy(1), out=tmp_path, measure=interrupt_the_second_epoch)
     resumed, unbroken = train(noisy(1), out=tmp_path, measure=interrupt_the_second_epoch), train(noisy(1))
     assert next(epochs) == 4
-    assert all(map(torch.equal, resumed.parameters(), unbroken.parameters()))
+    assert all(map(torch.equal, resumed.parameters(), unbroken.parameters(), strict=True))
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self, cast
 
 from jaxtyping import Int
 from torch import Tensor, nn
+lazy from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from anchor_adapters.base import Adapter, Logits, Reader, Writer
 from anchor_adapters.decoding import Choose, Decoder, NewTokens
@@ -27,9 +28,6 @@ from anchor_adapters.points import EMBEDDINGS, STREAM, Point, Tap
 from anchor_adapters.scope import Scope
 from anchor_adapters.tokenization import PretrainedTokenization, Tokenization
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
 
 class TransformersAdapter(Adapter):
     """A `transformers` causal language model, which is never converted or changed. `ah.adapt` gives one.
@@ -41,7 +39,7 @@ class TransformersAdapter(Adapter):
 
     can_pad_left = True
 
-    def __init__(self, model: nn.Module, tokenizer: "PreTrainedTokenizerBase | None" = None) -> None:
+    def __init__(self, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         self._core = core = _language_model_in(model)
         self.tokenizer, self._paths = tokenizer, paths_of(core)
         config, embedding = core.config.get_text_config(), core.get_input_embeddings()
@@ -153,13 +151,13 @@ class TransformersAdapter(Adapter):
         untie(_language_model_in(model))  # before merging, as a LoRA may be on only one of the two
         return type(self)(_merged(model), self.tokenizer)
 
-    def as_transformers(self) -> "PreTrainedModel":
+    def as_transformers(self) -> PreTrainedModel:
         if hasattr(self.model, "peft_config"):
             return self.copy()._core
         shared = {id(weight): weight for weight in (*self._core.parameters(), *self._core.buffers())}
         return copy.deepcopy(self._core, shared)  # saving changes the config
 
-    def tokenizer_to_export(self) -> "PreTrainedTokenizerBase | None":
+    def tokenizer_to_export(self) -> PreTrainedTokenizerBase | None:
         return self.tokenizer
 
     @cached_property
@@ -176,7 +174,7 @@ class TransformersAdapter(Adapter):
         return extras | {"input_ids": frame.tokens, "attention_mask": frame.real.long()}
 
 
-def untie(model: "PreTrainedModel") -> None:
+def untie(model: PreTrainedModel) -> None:
     """Give a model's head a weight of its own, so that the embedding can change without it."""
     head = next(each for each in model.get_output_embeddings().modules() if "weight" in each._parameters)
     head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
@@ -185,12 +183,12 @@ def untie(model: "PreTrainedModel") -> None:
     vars(model).get("all_tied_weights_keys", {}).clear()
 
 
-def shares_no_keys(model: "PreTrainedModel") -> bool:
+def shares_no_keys(model: PreTrainedModel) -> bool:
     """Whether each block attends with keys and values of its own. Gemma 4's later ones read those of earlier ones."""
     return not getattr(model.config.get_text_config(), "num_kv_shared_layers", 0)
 
 
-def _language_model_in(model: nn.Module) -> "PreTrainedModel":
+def _language_model_in(model: nn.Module) -> PreTrainedModel:
     """The `transformers` model itself, inside any PEFT wrapper."""
     if any(getattr(config, "is_prompt_learning", False) for config in getattr(model, "peft_config", {}).values()):
         raise AnchorHooksError(
@@ -219,7 +217,7 @@ def _merged(model: nn.Module) -> nn.Module:
     return model
 
 
-def _tokenization(tokenizer: "PreTrainedTokenizerBase | None", model: "PreTrainedModel", d_vocab: int) -> Tokenization:
+def _tokenization(tokenizer: PreTrainedTokenizerBase | None, model: PreTrainedModel, d_vocab: int) -> Tokenization:
     if tokenizer is None:
         config = model.config.get_text_config()
         special = (getattr(config, f"{kind}_token_id", None) for kind in ("pad", "bos", "eos"))

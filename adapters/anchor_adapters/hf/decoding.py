@@ -1,18 +1,15 @@
 """Continuing a batch with a `transformers` model: by its own `generate`, or bare with its KV cache."""
 
 import inspect
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+lazy from transformers import PreTrainedModel
 
 from anchor_adapters.decoding import Choose, NewTokens, NextLogits
 from anchor_adapters.frame import Frame, Mask
 from anchor_adapters.passes import Arguments
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 
 def generated(model: nn.Module, prompts: Frame, steps: int, choose: Choose) -> NewTokens:
@@ -35,7 +32,7 @@ def generated(model: nn.Module, prompts: Frame, steps: int, choose: Choose) -> N
     return tokens[:, prompts.real.shape[1] :]
 
 
-def end_tokens_of(model: "PreTrainedModel") -> list[int]:
+def end_tokens_of(model: PreTrainedModel) -> list[int]:
     """The ids at which its `generate` stops."""
     return listed_ids(getattr(model.generation_config, "eos_token_id", None))
 
@@ -53,7 +50,7 @@ def position_ids(real: Mask) -> Int[Tensor, "line column"]:
 class CachedDecoder:
     """A `Decoder` that runs only the columns that it has not seen, whatever the generation config says."""
 
-    def __init__(self, model: "PreTrainedModel") -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.accepted = inspect.signature(type(model).forward).parameters
         self.past: object = None

@@ -3,16 +3,16 @@
 import copy
 import weakref
 from contextlib import suppress
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from torch import nn
+lazy from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
+lazy from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
+lazy from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
+lazy from transformers import PreTrainedModel
 
 from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.points import Tap
-
-if TYPE_CHECKING:
-    from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
-    from transformers import PreTrainedModel
 
 Paths = dict[str, str]
 """From TransformerLens's name for a part, such as `blocks.attn.o`, to its path in the model or in one of its blocks."""
@@ -28,7 +28,7 @@ _TAPS: dict[str, list[tuple[str, Literal["input", "output"]]]] = {
 }
 
 
-def paths_of(model: "PreTrainedModel") -> Paths:
+def paths_of(model: PreTrainedModel) -> Paths:
     """The paths that TransformerLens lists for a model's family. Of another family, only the blocks are found."""
     if model not in _paths:
         paths = _listed_paths(model)
@@ -56,18 +56,15 @@ def tap_in(block: nn.Module, name: str, paths: Paths) -> Tap | None:
     return None
 
 
-def _listed_paths(model: "PreTrainedModel") -> Paths:
+def _listed_paths(model: PreTrainedModel) -> Paths:
     # Only now, as these take seconds to import.
-    from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
-    from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
-
     family = next((cls.__name__ for cls in type(model).__mro__ if cls.__name__ in SUPPORTED_ARCHITECTURES), None)
     if family is None:
         return {}
     try:
         config = build_bridge_config_from_hf(copy.deepcopy(model.config), family, family, model.dtype)
         components = SUPPORTED_ARCHITECTURES[family](config).component_mapping or {}
-    except (ValueError, NotImplementedError):  # a variant that it doesn't bridge
+    except ValueError, NotImplementedError:  # a variant that it doesn't bridge
         return {}
     paths = {key: part.name for key, part in components.items() if part.name}
     if "blocks" in components:
@@ -77,7 +74,7 @@ def _listed_paths(model: "PreTrainedModel") -> Paths:
     return paths
 
 
-def _paths_below(component: "GeneralizedComponent", key: str, prefix: str) -> Paths:
+def _paths_below(component: GeneralizedComponent, key: str, prefix: str) -> Paths:
     paths = {}
     for name, part in component.submodules.items():
         if part.name:  # OPT's MLP has no module of its own
@@ -86,7 +83,7 @@ def _paths_below(component: "GeneralizedComponent", key: str, prefix: str) -> Pa
     return paths
 
 
-def _path_of_blocks(model: "PreTrainedModel") -> str:
+def _path_of_blocks(model: PreTrainedModel) -> str:
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     lists = [name for name, each in model.named_modules() if isinstance(each, nn.ModuleList) and len(each) == depth]
     outermost = [name for name in lists if not any(name.startswith(f"{other}.") for other in lists)]

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from functools import partial
-from typing import TypeVar
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -13,7 +12,6 @@ from anchor_adapters.errors import AnchorHooksError
 from anchor_adapters.hf.paths import Paths, module_at
 from anchor_adapters.points import STREAM, Point
 
-Layer = TypeVar("Layer", bound=nn.Module | None)
 # TransformerLens doesn't map the inside of experts. These are the names that transformers gives their last layer.
 _EXPERT_OUTPUT = re.compile(r"(^|\.)(down_proj|w2|output_linear)(_bias|(\._original_component)?\.(weight|bias))?$")
 
@@ -128,7 +126,7 @@ def _part(block: nn.Module, paths: Paths | None, name: str) -> nn.Module | None:
     return module_at(block, name if paths is None else paths.get(f"blocks.{name}"))
 
 
-def _unwrapped(layer: Layer) -> Layer:
+def _unwrapped[Layer: nn.Module | None](layer: Layer) -> Layer:
     """A layer without PEFT's and a bridge's wrappers."""
     inner = getattr(layer, "base_layer", None) or getattr(layer, "_original_component", None)
     return layer if inner is None else _unwrapped(inner)

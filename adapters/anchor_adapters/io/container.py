@@ -64,7 +64,7 @@ def kind_of(path: Path) -> str | None:
     try:
         with safe_open(path, "pt") as file:
             return _kind_in(file.metadata() or {})
-    except (SafetensorError, OSError):
+    except SafetensorError, OSError:
         return None
 
 

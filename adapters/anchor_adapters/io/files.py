@@ -25,7 +25,7 @@ class Location:
     path: str
 
     @staticmethod
-    def of(source: PathLike) -> "Location":
+    def of(source: PathLike) -> Location:
         """The location of a path or a URL."""
         if not isinstance(source, str | os.PathLike) or not os.fspath(source).strip() or "\0" in os.fspath(source):
             raise AnchorHooksError(f"Expected a path or a URL, not {brief(source)}.")
@@ -36,7 +36,7 @@ class Location:
         except (ValueError, ImportError, OSError) as error:
             raise AnchorHooksError(f"Can't open {source}: {error}") from error
 
-    def __truediv__(self, name: str) -> "Location":
+    def __truediv__(self, name: str) -> Location:
         return Location(self.fs, f"{self.path.rstrip('/')}/{name}")
 
     def __str__(self) -> str:
@@ -51,14 +51,14 @@ class Location:
         """Whether it is a folder."""
         try:
             return self.kind() == "directory"
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return False
 
     def kind(self) -> str:
         """Whether it is a "file" or a "directory". Unlike fsspec's `isdir`, this hides no failure to find out."""
         return str(self.fs.info(self.path)["type"])
 
-    def files(self, depth: int) -> list["Location"]:
+    def files(self, depth: int) -> list[Location]:
         """The files up to `depth` levels below it, in order."""
         return [Location(self.fs, path) for path in sorted(self.fs.find(self.path, maxdepth=depth))]
 

@@ -14,7 +14,7 @@ _OUR_PACKAGES = ("anchor_hooks", "anchor_adapters")
 class Storable:
     """A dataclass that a file can hold. Its name and the names of its fields are then part of the file's format."""
 
-    _classes: ClassVar[dict[str, type["Storable"]]] = {}
+    _classes: ClassVar[dict[str, type[Storable]]] = {}
 
     def __init_subclass__(cls) -> None:
         Storable._classes[_stored_name(cls)] = cls
@@ -31,7 +31,7 @@ class Storable:
         return {name: getattr(self, name) for name, is_argument in declared.items() if is_argument}
 
     @classmethod
-    def from_stored(cls, stored: dict[str, object]) -> "Storable":
+    def from_stored(cls, stored: dict[str, object]) -> Storable:
         """The value that has these `stored_fields`."""
         return cls(**stored)
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from jaxtyping import Bool, Int
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformer_lens.config import TransformerLensConfig
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.utilities import get_attention_mask
+lazy from transformers import PreTrainedTokenizerBase
 
 from anchor_adapters.attachments import others_hooks
 from anchor_adapters.base import Adapter
@@ -20,15 +21,12 @@ from anchor_adapters.inputs import is_text
 from anchor_adapters.passes import Arguments, Method
 from anchor_adapters.tokenization import PretrainedTokenization, Tokenization
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 
 class LensModel(Protocol):
     """The surface of a TransformerLens language model, whose classes share no base that says so."""
 
     cfg: TransformerLensConfig
-    tokenizer: "PreTrainedTokenizerBase | None"
+    tokenizer: PreTrainedTokenizerBase | None
     W_E: Tensor
     embed: nn.Module
     blocks: nn.ModuleList

@@ -4,11 +4,12 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self, cast
 
 import torch
 from jaxtyping import Int
 from torch import Tensor, nn
+lazy from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from anchor_adapters.base import Logits, Reader, Writer
 from anchor_adapters.decoding import Decoder
@@ -22,9 +23,6 @@ from anchor_adapters.lens.adapter import LensAdapter
 from anchor_adapters.lens.plain_copy import plain_model, published_tokenizer
 from anchor_adapters.passes import Arguments, Method, named
 from anchor_adapters.points import EMBEDDINGS, STREAM, Point, Tap
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 # The hook points that see a layer's input. A mixture of experts has none for its neurons, whatever its aliases say.
 _INPUTS = {"z": ("attn.o.hook_in",), "post": ("mlp.out.hook_in", "mlp.dense_out.hook_in")}
@@ -58,7 +56,7 @@ class BridgeAdapter(LensAdapter):
         module = module_at(block, *_INPUTS.get(point.name, (alias,)))
         return None if module is None else Tap(module)
 
-    def watcher(self) -> "_BridgeWatcher":
+    def watcher(self) -> _BridgeWatcher:
         return _BridgeWatcher(self)
 
     def hook_name(self, point: Point) -> str | None:
@@ -108,10 +106,10 @@ class BridgeAdapter(LensAdapter):
         twin.wrapped.config.tie_word_embeddings = False
         return twin
 
-    def as_transformers(self) -> "PreTrainedModel":
+    def as_transformers(self) -> PreTrainedModel:
         return plain_model(self.model, self.wrapped, self.n_heads)
 
-    def tokenizer_to_export(self) -> "PreTrainedTokenizerBase | None":
+    def tokenizer_to_export(self) -> PreTrainedTokenizerBase | None:
         return None if self.lens.tokenizer is None else published_tokenizer(self.lens.tokenizer)
 
 

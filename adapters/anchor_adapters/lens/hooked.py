@@ -32,7 +32,7 @@ class HookedTransformerAdapter(LensAdapter):
         module = module_at(self.model, point.hook_name)
         return None if module is None else Tap(module)
 
-    def watcher(self) -> "_HookedWatcher":
+    def watcher(self) -> _HookedWatcher:
         return _HookedWatcher(self)
 
     def tokens_hook(self) -> tuple[str, Callable[[Tensor], Tensor]] | None:

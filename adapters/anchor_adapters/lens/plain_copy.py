@@ -1,23 +1,21 @@
 """A bridge's weights and tokenizer, as plain `transformers` has them."""
 
 import copy
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import einops
 import torch
 import transformers
 from torch import Tensor, nn
+lazy from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from anchor_adapters.errors import AnchorHooksError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _FUSED_LAYERS = ("c_attn", "query_key_value", "qkv_proj")
 
 
 @torch.no_grad()
-def plain_model(bridge: nn.Module, wrapped: "PreTrainedModel", heads: int) -> "PreTrainedModel":
+def plain_model(bridge: nn.Module, wrapped: PreTrainedModel, heads: int) -> PreTrainedModel:
     """A new model of the class that `bridge` has `wrapped`, with the weights that the bridge runs."""
     config = copy.deepcopy(wrapped.config)
     config.tie_word_embeddings, config.output_attentions = False, False
@@ -39,7 +37,7 @@ def plain_model(bridge: nn.Module, wrapped: "PreTrainedModel", heads: int) -> "P
     return plain
 
 
-def published_tokenizer(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
+def published_tokenizer(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """A bridge's tokenizer without the BOS and pad tokens that TransformerLens set, but with the user's changes."""
     try:
         published = transformers.AutoTokenizer.from_pretrained(tokenizer.name_or_path)

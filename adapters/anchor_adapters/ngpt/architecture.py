@@ -57,7 +57,7 @@ class Architecture:
             raise AnchorHooksError(f"these sizes make {count:,} parameters, and the limit is {MAX_PARAMETERS:,}.")
 
     @classmethod
-    def from_header(cls, header: Document) -> "Architecture":
+    def from_header(cls, header: Document) -> Architecture:
         """The architecture that a file's `header` describes. An unknown key is refused."""
         if unknown := sorted(header.keys() - {field.name for field in fields(cls)}):
             raise AnchorHooksError(

@@ -40,7 +40,7 @@ class Context(Protocol):
     def linear_then_gelu(self, weight: Float[Tensor, "rows columns"], x: Columns, between: HookPoint) -> Rows:
         return F.gelu(self.tap(between, self.linear(weight, x)))
 
-    def attend(self, attention: "Attention", q: Heads, k: Heads, v: Heads) -> Heads: ...
+    def attend(self, attention: Attention, q: Heads, k: Heads, v: Heads) -> Heads: ...
 
     def distinct(self, h: States) -> States:
         """The tokens whose queries, keys and values `attend` is given, and which `rotation` is for."""
@@ -50,10 +50,10 @@ class Context(Protocol):
         """The tokens that `attend` answers for, which are the ones that go on through the block."""
         return h
 
-    def through(self, block: "Block", h: States) -> States:
+    def through(self, block: Block, h: States) -> States:
         return block.sublayers(h, self)
 
-    def through_heads(self, attention: "Attention", h: States) -> Heads:
+    def through_heads(self, attention: Attention, h: States) -> Heads:
         return attention.heads_output(h, self)
 
     def spare(self, x: Tensor) -> Tensor | None:

@@ -85,7 +85,7 @@ def _kind_of_either(path: Path) -> str | None:
             return kind_of(path)
         with path.open("rb") as file:
             _read_eqx(file)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError:
         return None
     return "model"
 

@@ -29,7 +29,8 @@ class NGPT(WeightViews):
       as those parts don't add up to the stream. `hook_rot_q` and `hook_rot_k` are unit.
     - A hook on `hook_attn_out` or `hook_mlp_out` adds to the stream, and may leave the sphere until the next sublayer.
       To stay on it, edit the raw output.
-    - `W_U` and `W_in` have their gains folded in, so they are copies. `W_E` and a block's `W_Q`, `W_K`, `W_V`, `W_O` and
+    - `W_U` and `W_in` have their gains folded in, so they are copies. `W_E` and a block's `W_Q`, `W_K`, `W_V`, `W_O`
+    and
       `W_out` are live. Blocks take an internal layout, so run some with `start_at_layer` and `stop_at_layer`.
     - A color is `c` and three hex digits from 0, 3, 6, 9, c and f. Case, spacing, line endings, `#f00` and `#ff0000`
       are all understood.

@@ -32,7 +32,7 @@ class Run:
     experiment: str | None
 
     @staticmethod
-    def at(location: Location) -> "Run":
+    def at(location: Location) -> Run:
         """The run at a `location`, by its name."""
         path, ref = PurePosixPath(location.path), _REF.fullmatch(location.path)
         named = _RUN_NAME.fullmatch(path.stem) or (path.stem == "checkpoint" and _RUN_NAME.fullmatch(path.parent.name))

@@ -39,7 +39,7 @@ class Comparison:
     anchored: xr.DataArray
 
     @staticmethod
-    def of(target: str, control: xr.DataArray, anchored: xr.DataArray) -> "Comparison":
+    def of(target: str, control: xr.DataArray, anchored: xr.DataArray) -> Comparison:
         """Pick the site with the control's first seed, and keep its other seeds for scoring."""
         selection = control.sel(target=target).isel(seed=0).mean("channel").transpose("slice", "position")
         depth, position = np.unravel_index(selection.values.argmax(), selection.shape)  # ties go to the earlier site

@@ -25,7 +25,7 @@ class Spread(NamedTuple):
     max: float
 
     @staticmethod
-    def of(values: xr.DataArray) -> "Spread":
+    def of(values: xr.DataArray) -> Spread:
         """The mean and range of all the values."""
         return Spread(float(values.mean()), float(values.min()), float(values.max()))
 
@@ -34,7 +34,7 @@ class Swatch(str):
     """A color token, shown beside its color."""
 
     @staticmethod
-    def of(color: int) -> "Swatch":
+    def of(color: int) -> Swatch:
         """The swatch for an index in the palette."""
         return Swatch(ah.colors.NAMES[color])
 

@@ -28,7 +28,7 @@ class Study:
         self.about = about
 
     @staticmethod
-    def open(folder: PathLike) -> "Study":
+    def open(folder: PathLike) -> Study:
         """Reopen a saved study.
 
         Args:

@@ -31,8 +31,8 @@ def run_study(
 ) -> Study:
     """Carry out the published studies.
 
-    A folder in which one of the study's files is not an earlier study's is refused before any work. An earlier report is
-    replaced only once all the new files are written. Its arrays that the new study doesn't have are renamed to
+    A folder in which one of the study's files is not an earlier study's is refused before any work. An earlier report
+    is replaced only once all the new files are written. Its arrays that the new study doesn't have are renamed to
     `.nc.superseded`.
 
     A verdict that lacks a condition or seeds is `unscored`, with the reason: the probe study's H1 needs all four

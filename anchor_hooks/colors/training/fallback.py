@@ -43,7 +43,7 @@ class FallbackLoss:
     answers: Int[Tensor, " line"]
 
     @staticmethod
-    def of(recipe: Recipe, number: int) -> "FallbackLoss":
+    def of(recipe: Recipe, number: int) -> FallbackLoss:
         """For the recipe's concept of this `number`."""
         concept, lines = recipe.concepts[number], training_lines()
         chance = label_chance(recipe, lines)[number]

@@ -97,7 +97,7 @@ class Recipe:
             raise AnchorHooksError("A fallback is trained through the concept's axis, so it needs an anchor_weight.")
 
     @staticmethod
-    def published(condition: str) -> "Recipe":
+    def published(condition: str) -> Recipe:
         """The recipe of a published condition.
 
         Args:
@@ -110,7 +110,7 @@ class Recipe:
             )
         return _PUBLISHED[condition]
 
-    def replace(self, **changes: Any) -> "Recipe":
+    def replace(self, **changes: Any) -> Recipe:
         """A copy with some settings changed.
 
         Args:

@@ -14,7 +14,17 @@ from transformer_lens.hook_points import HookPoint
 from anchor_adapters import cpu
 from anchor_adapters.frame import Frame
 from anchor_adapters.ngpt.architecture import Architecture
-from anchor_adapters.ngpt.block import Attention, Block, Columns, Context, Heads, Rows, States, line_numbers, rotation_at
+from anchor_adapters.ngpt.block import (
+    Attention,
+    Block,
+    Columns,
+    Context,
+    Heads,
+    Rows,
+    States,
+    line_numbers,
+    rotation_at,
+)
 from anchor_adapters.ngpt.contexts.inference import Inference, are_many_and_short, attend_by_key
 
 
@@ -29,7 +39,7 @@ class Hooked(Context):
     past: TransformerLensKeyValueCacheEntry | None = None
 
     @staticmethod
-    def of(architecture: Architecture, frame: Frame, dtype: torch.dtype) -> "Hooked":
+    def of(architecture: Architecture, frame: Frame, dtype: torch.dtype) -> Hooked:
         is_causal = architecture.line_mask_token is None and bool(frame.real.all())
         position = frame.position[: 1 if is_causal else None, frame.start :].T.contiguous()
         visible = _visible_keys(frame, architecture.line_mask_token)
@@ -100,7 +110,7 @@ class _Large(Inference, Hooked):
         keys, values = (x.contiguous().split(1, 2) for x in self._after_past(k, v))
         return attend_by_key(q, keys, values, torch.empty_like(q))
 
-    def _part(self, lines: slice) -> "_Large":
+    def _part(self, lines: slice) -> _Large:
         past = self.past
         return _Large(
             self.rotation if self.is_causal else self.rotation[..., lines],

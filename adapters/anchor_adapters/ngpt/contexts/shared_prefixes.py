@@ -33,7 +33,7 @@ class SharedPrefixes(Inference):
         """For each place on the flat axis, a token that has it, as an index into the flattened batch."""
         self.rotation = rotation_at(self.owners % columns, architecture.n_head_dim, dtype)
 
-    def from_column(self, column: int) -> "SharedPrefixes":
+    def from_column(self, column: int) -> SharedPrefixes:
         """For a last block whose earlier columns nobody reads. Its output is then the end of the flat axis."""
         narrowed = copy.copy(self)
         narrowed.first_query = column if column >= self.shared else 0

@@ -28,7 +28,7 @@ class Training(Context):
     heads: int
 
     @staticmethod
-    def of(architecture: Architecture, columns: int, device: torch.device, products: torch.dtype) -> "Training":
+    def of(architecture: Architecture, columns: int, device: torch.device, products: torch.dtype) -> Training:
         column = torch.arange(columns, device=device)
         biases = [
             torch.where(column[: int(band[-1]) + 1, None] <= band, 0.0, -torch.inf) for band in column.split(BAND)
@@ -36,7 +36,7 @@ class Training(Context):
         rotation = rotation_at(column[None], architecture.n_head_dim, torch.float32)
         return Training(rotation, biases, products, architecture.n_head)
 
-    def within_lines(self, tokens: Int[Tensor, "line column"], line_end: int | None) -> "Training":
+    def within_lines(self, tokens: Int[Tensor, "line column"], line_end: int | None) -> Training:
         """The same, but that no token sees past the latest `line_end` before it."""
         if line_end is None:
             return self

@@ -19,7 +19,7 @@ class Pick(NamedTuple):
     between_deficit: xr.DataArray
 
     @staticmethod
-    def among(accuracy: xr.DataArray, clean: xr.DataArray) -> "Pick":
+    def among(accuracy: xr.DataArray, clean: xr.DataArray) -> Pick:
         """Each seed's candidate with the fewest errors, from `accuracy` by candidate, half and band."""
         deficit = clean - accuracy
         errors = accuracy.sel(band="red", drop=True) + deficit.sel(band="nonred", drop=True)
