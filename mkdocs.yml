@@ -57,6 +57,8 @@ plugins:
             show_root_full_path: false
             show_source: false
             show_bases: false
+            show_labels: false
+            merge_init_into_class: true
             separate_signature: true
             members_order: source
             filters: ["!^_"]

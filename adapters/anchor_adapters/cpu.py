@@ -14,6 +14,7 @@ MOST_WORKERS = 4  # more would mostly wait for the GIL
 NUMBERS_IN_CACHE = 2**20
 """How large a batch's states can be, for a block's work on them to stay in the processor's cache."""
 _MOST_REUSED_BYTES = 31 << 20
+_FEW_TOKENS = 160
 
 
 def can_use_onednn(x: Tensor) -> bool:
@@ -22,14 +23,17 @@ def can_use_onednn(x: Tensor) -> bool:
 
 
 def onednn_product(weight: Tensor, x: Tensor, then: str) -> Tensor:
-    """`weight @ x`, `then` the exact "gelu" or "none". On AMD processors it runs at twice the speed of MKL's."""
+    """`weight @ x`, `then` the exact "gelu" or "none". With AMD's AVX-512 it runs at twice the speed of MKL's."""
     if x.ndim > 2:
         return onednn_product(weight, x.flatten(1), then).unflatten(1, x.shape[1:])
     return torch.ops.mkldnn._linear_pointwise.default(weight, x.T, None, then, [], "none")
 
 
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The same for `F.linear`."""
+def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`. Without AVX-512, oneDNN beats MKL only on a few tokens, and if it needn't transpose the weight."""
+    is_small = weight.is_contiguous() and x.numel() <= _FEW_TOKENS * x.shape[-1]
+    if not is_small and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return torch.nn.functional.linear(x, weight, bias)
     bias = None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), weight, bias, "none", [], "")
 

@@ -34,7 +34,7 @@ def product(layer: nn.Module, states: Float[Tensor, "*tokens width"]) -> Float[T
     if not is_plain or states.numel() < FEWEST_TOKENS * states.shape[-1] or not _gains(layer):
         return type(layer).forward(layer, states)
     weight, bias = cast(Tensor, layer.weight), cast(Tensor | None, layer.bias)
-    return cpu.onednn_linear(states, weight if isinstance(layer, nn.Linear) else weight.T, bias)
+    return cpu.fastest_linear(states, weight if isinstance(layer, nn.Linear) else weight.T, bias)
 
 
 def _gains(layer: nn.Module) -> bool:

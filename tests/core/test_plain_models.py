@@ -322,7 +322,7 @@ def test_faster_products_give_the_models_own_logits(name, monkeypatch):
 
 
 def test_a_slice_of_a_weight_takes_the_plain_product(monkeypatch):
-    monkeypatch.setattr("anchor_adapters.cpu.onednn_linear", None)
+    monkeypatch.setattr("anchor_adapters.cpu.fastest_linear", None)
     layer, states = torch.nn.Linear(300, 300), torch.ones(20, 300)
     layer.weight = torch.nn.Parameter(torch.ones(300, 900)[:, :300].T)
     with torch.no_grad():
