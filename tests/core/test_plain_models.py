@@ -314,6 +314,7 @@ def test_a_model_that_transformers_will_not_save_is_named(tmp_path):
 @pytest.mark.parametrize("name", ["gpt2-plain", "llama-lora", "gpt2", "neox-plain"])
 def test_faster_products_give_the_models_own_logits(name, monkeypatch):
     monkeypatch.setattr("anchor_adapters.products._FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX512")
     model, tokens = shared(name), random_tokens(20, 5)
     with torch.profiler.profile() as profile:
         swept = ah.sweep(model, tokens, None, {"logits": lambda trace: trace.logits()})
