@@ -37,7 +37,7 @@ def test_streams_and_logits_under_every_arm(reference, run):
         close(model(expected["tokens"]), expected["clean/logits"], 1e-3)
     close(stream(recording), expected["clean/stream"])
     lines, arms = ah.colors.probe_lines(), {k: v for k, v in anchored_arms(RED).items() if f"{k}/logits" in expected}
-    assert {"primary", "ablate", "lobe"} <= arms.keys()
+    assert {"clean", *arms} == {name.split("/")[0] for name in expected if name.endswith("/logits")}
     swept = ah.sweep(model, lines.tokens, arms, {"response": ah.metrics.response(lines.answer_tokens)})
     for name, arm in arms.items():
         target, hooks = (model, arm.fwd_hooks(model)) if isinstance(arm, ah.Edit) else (arm(model), [])

@@ -151,7 +151,7 @@ def batch_of(*arguments, **options):
         (lambda: train(ah.Term("x", ah.AntiSubspace(AXIS, weights=[1, 2]))), "2 weights, and acts at 3"),
         (lambda: train(ah.Term("x", lambda step: step.trace.states(0))), "'x' must return a tensor of one number"),
         (lambda: train(ah.Term("x", lambda step: step.trace.states(0)[:0].mean())), "'x' is NaN"),
-        (lambda: train(ah.Term("x", lambda step: across_lines(step.trace))), r"ah\.Term.*point"),
+        (lambda: train(ah.Term("x", lambda step: across_lines(step.trace))), "point='mlp_out' to .*ah.Term"),
         (lambda: train(ah.Term("x", ah.AntiSubspace(AXIS), lambda done: -1)), "weight of 'x'"),
         (lambda: train(measure=lambda model: {"task_loss": 1}), "Rename"),
         (lambda: training(noisy(1), noisy(2)), "name of its own"),
