@@ -2,6 +2,7 @@ import inspect
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,6 +64,11 @@ def test_every_public_method_has_a_docstring():
         if not attribute.startswith("_") and member.__module__.startswith("anchor_") and not inspect.getdoc(member)
     ]
     assert lacking == []
+
+
+def test_the_reference_has_every_public_name():
+    pages = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs/reference").glob("*.md"))
+    assert sorted(re.findall(r"^::: anchor_hooks\.(\w+)", pages, re.M)) == sorted(ah.__all__)
 
 
 def test_shapes_are_checked_while_the_tests_run():
