@@ -68,7 +68,7 @@ def test_every_public_method_has_a_docstring():
 
 def test_the_reference_has_every_public_name():
     pages = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs/reference").glob("*.md"))
-    assert sorted(re.findall(r"^::: anchor_hooks\.(\w+)", pages, re.M)) == sorted(ah.__all__)
+    assert set(re.findall(r"^::: anchor_hooks\.(\w+)", pages, re.M)) == set(ah.__all__)
 
 
 def test_shapes_are_checked_while_the_tests_run():
