@@ -93,11 +93,10 @@ def test_a_gpu_gets_a_process_for_each_color_recipe_that_fits(monkeypatch, free_
         raise Planned(jobs, [len(runs) for runs, *_ in arguments])
 
     monkeypatch.setattr("anchor_hooks.trainer.run_jobs", report)
-    monkeypatch.setattr("anchor_hooks.trainer.identity", lambda training, seed: {})
     monkeypatch.setattr("joblib.effective_n_jobs", lambda jobs: 16)
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda device: (free_gb << 30, 80 << 30))
-    third = ah.Training("own", lambda rng: None, ["", "a"]) if is_own_task else "either-t100"
+    third = training() if is_own_task else "either-t100"
     with pytest.raises(Planned) as planned:
         ah.train_many([("lam0", 0), ("lam0.1", 0), ("lam0", 1), (third, 0)])
     assert planned.value.args == (processes, [2, 1, 1])
